@@ -1,0 +1,1 @@
+"""Budgets, usage, prices and the ledger. Pure arithmetic."""

@@ -1,0 +1,45 @@
+"""The roots of haltwise's errors, and the errors of spent limits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class HaltwiseError(Exception):
+    """The base of every error that haltwise raises."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take keyword arguments, which the default would drop. A result holds live
+        # definitions, so it stays behind when an error crosses to another process.
+        fields = {name: value for name, value in vars(self).items() if name != "result"}
+        return type(self).__new__, (type(self), *self.args), fields
+
+
+class UsageError(HaltwiseError, ValueError):
+    """A definition or a call is wrong. The message says what to change."""
+
+
+class RunError(HaltwiseError):
+    """A cause that ends a run. When a run raises it, `result` is that run's `RunResult`."""
+
+    result: Any = None
+
+
+class LimitError(RunError):
+    """The next step would pass a limit, so it was not taken."""
+
+
+class BudgetExceeded(LimitError):
+    """`budget` names the `BudgetConfig` field that cannot pay for the next step."""
+
+    def __init__(self, message: str, *, budget: str) -> None:
+        super().__init__(message)
+        self.budget = budget
+
+
+class MaxHandoffsExceeded(LimitError):
+    """A swarm has changed member `max_handoffs` times and wants to again."""
+
+
+class MaxTurnsExceeded(LimitError):
+    """A run, node or state has taken `max_turns` model steps and needs another."""

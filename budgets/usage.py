@@ -1,0 +1,58 @@
+"""What requests and runs have used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+
+@dataclass(frozen=True, slots=True)
+class TokenUsage:
+    """What a provider billed for one request.
+
+    `input_tokens` includes cache reads and writes, and `output_tokens` includes reasoning.
+    """
+
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """The totals of a run or of a part of it. `cost` is None if any request's price is unknown."""
+
+    turns: int = 0
+    requests: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_input_tokens: int = 0
+    cost: Decimal | None = Decimal(0)
+    estimated: bool = False
+    """Some request reported no usage, and is counted at its reservation."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class LedgerEntry:
+    """One request. `error` is the kind of its failure, if it failed."""
+
+    path: tuple[str, ...]
+    model: str
+    at: float
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int
+    cache_write_tokens: int
+    cost: Decimal | None
+    estimated: bool
+    error: str | None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens

@@ -1,0 +1,1 @@
+"""LLM agents as explicit finite-state machines."""

@@ -1,0 +1,69 @@
+"""The ways in which a model fails."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from haltwise.budgets.errors import RunError
+from haltwise.budgets.usage import TokenUsage
+
+ErrorKind = Literal[
+    "auth",
+    "bad_request",
+    "bad_tool_call",
+    "connection",
+    "context_overflow",
+    "not_found",
+    "overloaded",
+    "protocol",
+    "quota",
+    "rate_limit",
+    "server",
+    "timeout",
+    "unknown",
+]
+
+_TRANSIENT = {"bad_tool_call", "connection", "overloaded", "rate_limit", "server", "timeout"}
+_REJECTED = {"auth", "bad_request", "context_overflow", "not_found", "overloaded", "quota"}
+
+
+class ModelError(RunError):
+    """The model failed."""
+
+
+class LLMError(ModelError):
+    """A request failed.
+
+    Attributes:
+        retryable: Whether sending it again may succeed. By default the kind decides.
+        retry_after: Seconds that the provider asked to wait.
+        billed: False if the request was plainly rejected. Otherwise it is charged: at `usage` if
+            that is known, or else at its reservation. By default the kind decides.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: ErrorKind = "unknown",
+        retryable: bool | None = None,
+        status: int | None = None,
+        retry_after: float | None = None,
+        billed: bool | None = None,
+        usage: TokenUsage | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retryable = kind in _TRANSIENT if retryable is None else retryable
+        self.status = status
+        self.retry_after = retry_after
+        self.billed = kind not in _REJECTED and kind != "rate_limit" if billed is None else billed
+        self.usage = usage
+
+
+class ModelRefusal(ModelError):
+    """The model, or its provider's filter, declined to answer."""
+
+
+class OutputTruncated(ModelError):
+    """The reply stopped at its output cap. Nothing in it ran or counts as an answer."""

@@ -1,0 +1,115 @@
+"""Provider-neutral input items. Wire formats are private to the adapters."""
+
+from __future__ import annotations
+
+import base64
+import mimetypes
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from haltwise.budgets.errors import UsageError
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Media:
+    url: str | None = None
+    data: str | None = field(default=None, repr=False)
+    """The content, in base64."""
+    media_type: str | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        kind = type(self).__name__
+        if (self.url is None) == (self.data is None):
+            raise UsageError(f"{kind} takes a url or data. For a file, use {kind}.from_file(path).")
+        if self.data is not None and not (isinstance(self.data, str) and self.media_type):
+            raise UsageError(
+                f"{kind} data is base64 text and needs a media_type. "
+                f"For bytes, use {kind}.from_bytes(content, media_type)."
+            )
+
+    @classmethod
+    def from_bytes(cls, content: bytes, media_type: str, name: str | None = None) -> Self:
+        return cls(data=base64.b64encode(content).decode(), media_type=media_type, name=name)
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], media_type: str | None = None) -> Self:
+        file = Path(path)
+        media_type = media_type or mimetypes.guess_type(file.name)[0]
+        if media_type is None:
+            raise UsageError(f"The name {file.name!r} does not tell its type. Pass media_type.")
+        return cls.from_bytes(file.read_bytes(), media_type, file.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Image(_Media):
+    """An image, by `url` or inline."""
+
+
+@dataclass(frozen=True, slots=True)
+class Document(_Media):
+    """A PDF or a text file, by `url` or inline."""
+
+
+Media = Image | Document
+Part = Text | Image | Document
+
+
+@dataclass(frozen=True, slots=True)
+class UserMessage:
+    content: str | tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part.text for part in self.content if isinstance(part, Text))
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call as the model wrote it: `arguments` is JSON text, and may be broken."""
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+
+@dataclass(frozen=True, slots=True)
+class Native:
+    """Reasoning and signatures, as JSON values, which go back to their `origin` and no other."""
+
+    origin: str
+    data: Any = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class AssistantMessage:
+    """One reply. Its calls and reasoning are one item, so nothing can separate them.
+
+    The engine replaces empty and repeated call ids, so an adapter takes ids from `calls`, by
+    position, and never from `native`.
+    """
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    native: Native | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    content: str
+    is_error: bool = False
+    media: tuple[Media, ...] = ()
+
+
+Message = UserMessage | AssistantMessage | ToolResult
+LLMInputContentItem = Part | Message

@@ -1,0 +1,120 @@
+"""The contract between the engine and a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from haltwise.budgets.errors import UsageError
+from haltwise.budgets.price import Price
+from haltwise.budgets.usage import TokenUsage
+from haltwise.providers.config import DEFAULT_CONFIG, LLMConfig
+from haltwise.providers.errors import LLMError
+from haltwise.providers.items import Message, Native, ToolCall
+from haltwise.providers.phrases import PHRASES, Phrases
+
+OnText = Callable[[str], Awaitable[None]]
+Stop = Literal["end", "tool_calls", "length", "refusal"]
+
+user_code: ContextVar[Any] = ContextVar("haltwise.user_code", default=None)
+"""Set by a driver while a tool, node or guardrail runs: how a nested run finds its parent."""
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """A tool's parameters, or the shape of a structured output. Always a JSON object schema."""
+
+    name: str
+    schema: dict[str, Any]
+    description: str | None = None
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Where adapters keep what they derive from the schema, so that they derive it once."""
+
+
+@dataclass(frozen=True, slots=True)
+class LLMRequest:
+    """One request. `turn`, `agent` and `state` are for the `LLM`, and are never sent on.
+
+    Attributes:
+        max_output_tokens: The cap to send: the config's, or what a budget affords.
+        must_call: The state takes no reply. The engine enforces that whatever the provider does.
+        turn: This agent run's steps, counted from 1.
+    """
+
+    messages: Sequence[Message]
+    instructions: str | None = None
+    tools: tuple[Schema, ...] = ()
+    output: Schema | None = None
+    config: LLMConfig = DEFAULT_CONFIG
+    max_output_tokens: int | None = None
+    must_call: bool = False
+    turn: int = 1
+    agent: str = ""
+    state: str | None = None
+    phrases: Phrases = field(default=PHRASES, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class LLMResponse:
+    """One reply. Without `usage`, the request is charged at its reservation.
+
+    With `stop="refusal"`, `text` is the model's explanation, if it gave one.
+    """
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    usage: TokenUsage | None = None
+    stop: Stop = "end"
+    native: Native | None = None
+
+
+class LLM(ABC):
+    """A model. Implement `acomplete`, and raise `LLMError` when a request fails.
+
+    An `LLM` sends one request per call and never retries: the engine does that, on the ledger.
+    """
+
+    @abstractmethod
+    async def acomplete(self, request: LLMRequest) -> LLMResponse: ...
+
+    async def astream(self, request: LLMRequest, on_text: OnText) -> LLMResponse:
+        """As `acomplete`, but await `on_text` with each piece of the reply's text as it comes."""
+        response = await self.acomplete(request)
+        if response.text:
+            await on_text(response.text)
+        return response
+
+    @property
+    def name(self) -> str:
+        """How the ledger, logs and errors name this model."""
+        return type(self).__name__
+
+    @property
+    def price(self) -> Price | None:
+        """What its tokens cost, if known. A `cost_budget` needs it."""
+        return None
+
+    def count_tokens(self, request: LLMRequest) -> int | None:
+        """An upper bound on the input that will be billed, or None to have it estimated."""
+        return None
+
+    @property
+    def candidates(self) -> tuple[LLM, ...]:
+        """The models that the engine tries in order, each at its own price."""
+        return (self,)
+
+    def falls_back_on(self, error: LLMError) -> bool:
+        """Whether `error` sends the request on to the next of `candidates`."""
+        return True
+
+
+def refuse_inside_user_code(llm: LLM) -> None:
+    """Adapters call this first, because a request from a tool would escape the budgets."""
+    if user_code.get() is not None:
+        raise UsageError(
+            f"{llm.name} was called directly inside a tool, node or guardrail, where no budget "
+            "covers it. From a tool or node, use Runner.arun(agent, ...). Guardrails must be pure."
+        )

@@ -1,0 +1,48 @@
+"""Every string that haltwise itself may put before a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from string import Formatter
+
+from haltwise.budgets.errors import UsageError
+
+
+@dataclass(frozen=True, slots=True)
+class Phrases:
+    """The strings that the protocol forces. Replace any with `Agent(phrases=Phrases(...))`.
+
+    A replacement may use the `{fields}` that its default does.
+    """
+
+    go_on: str = "Continue."
+    call_a_tool: str = "Call a tool."
+    handed_off: str = "Transferred."
+    handoff_failed: str = "Error: the transfer failed."
+    speaker: str = "{name}: {text}"
+    cut: str = "[cut]"
+    blocked: str = "[blocked]"
+    filler: str = "OK."
+    """Stands where a provider rejects an empty or missing message."""
+    unavailable: str = "Error: {name} is not available."
+    bad_arguments: str = "Error: invalid arguments. {problem}"
+    bad_output: str = "Error: invalid output. {problem}"
+    tool_failed: str = "Error: the tool failed."
+    rejected: str = "Rejected. {reason}"
+    not_run: str = "Not run."
+    unknown: str = "Outcome unknown."
+    output_tool: str = "final_output"
+    """The tool that carries structured output where a provider cannot mix it with tools."""
+
+    def __post_init__(self) -> None:
+        for phrase in fields(self):
+            extra = _slots(getattr(self, phrase.name)) - _slots(str(phrase.default))
+            if extra:
+                raise UsageError(f"Phrases.{phrase.name} has no field {{{min(extra)}}}.")
+
+
+def _slots(template: str) -> set[str]:
+    return {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+
+
+PHRASES = Phrases()

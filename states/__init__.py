@@ -1,0 +1,1 @@
+"""Definitions, the tables that they compile to, the checker and diagrams. No I/O."""
