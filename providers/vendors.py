@@ -1,0 +1,173 @@
+"""Where each service lives, and how it differs from the protocol that it speaks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Literal
+
+from haltwise.budgets.errors import UsageError
+
+
+@dataclass(frozen=True, slots=True)
+class Vendor:
+    """One service. The defaults are what the most servers accept.
+
+    Attributes:
+        base_url: Where it lives, unless the variable `url_env` says otherwise.
+        path: What follows a bare host in `url_env`.
+        domains: Further domains that are the vendor's own.
+        prices: Its id in genai-prices.
+        cap: The Chat field for the output cap.
+        schema: When it honours an output schema: "always", "alone" (not beside tools), or "never".
+        strict: It takes `strict` on tools and schemas.
+        force: The `tool_choice` that demands a call, if it has one.
+        seed: The Chat field for the seed, if it has one.
+        stream_usage: It takes `stream_options`.
+        reasoning: The Chat reply fields that go back to it.
+        reasoning_with_calls: A reply with calls must carry `reasoning_content`, even if empty.
+        foreign_signature: What stands for a signature on a call that another model made.
+        call_ids: The call ids that it accepts. Others are mapped to nine letters and digits.
+        user_after_tool: A user message may follow a tool result.
+        document_url: It takes Chat documents as `document_url` parts.
+    """
+
+    name: str
+    base_url: str | None = None
+    key_env: tuple[str, ...] = ()
+    url_env: str | None = None
+    path: str = "/v1"
+    domains: tuple[str, ...] = ()
+    needs_key: bool = True
+    prices: str | None = None
+    cap: str = "max_tokens"
+    schema: Literal["always", "alone", "never"] = "alone"
+    strict: bool = False
+    force: str | None = "required"
+    seed: str | None = "seed"
+    stream_usage: bool = True
+    reasoning: tuple[str, ...] = ("reasoning_content", "reasoning_details", "extra_content")
+    reasoning_with_calls: bool = False
+    foreign_signature: str | None = None
+    call_ids: str = r"[A-Za-z0-9_.:-]{1,40}"
+    user_after_tool: bool = True
+    document_url: bool = False
+
+
+_OPENAI = Vendor(
+    "openai",
+    "https://api.openai.com/v1",
+    ("OPENAI_API_KEY",),
+    "OPENAI_BASE_URL",
+    domains=(".api.openai.com",),
+    prices="openai",
+    cap="max_completion_tokens",
+    schema="always",
+    strict=True,
+)
+
+_TABLE = (
+    _OPENAI,
+    replace(
+        _OPENAI,
+        name="azure",
+        base_url=None,
+        key_env=("AZURE_OPENAI_API_KEY",),
+        url_env="AZURE_OPENAI_ENDPOINT",
+        path="/openai/v1",
+        domains=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
+        prices="azure",
+    ),
+    Vendor(
+        "anthropic",
+        "https://api.anthropic.com",
+        ("ANTHROPIC_API_KEY",),
+        "ANTHROPIC_BASE_URL",
+        path="",
+        prices="anthropic",
+        schema="always",
+    ),
+    Vendor(
+        "gemini",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        prices="google",
+        seed=None,
+        foreign_signature="skip_thought_signature_validator",
+    ),
+    Vendor(
+        "groq",
+        "https://api.groq.com/openai/v1",
+        ("GROQ_API_KEY",),
+        prices="groq",
+        schema="never",
+        reasoning=(),
+    ),
+    Vendor(
+        "mistral",
+        "https://api.mistral.ai/v1",
+        ("MISTRAL_API_KEY",),
+        prices="mistral",
+        force="any",
+        seed="random_seed",
+        stream_usage=False,
+        reasoning=("thinking",),
+        call_ids=r"[A-Za-z0-9]{9}",
+        user_after_tool=False,
+        document_url=True,
+    ),
+    Vendor(
+        "deepseek",
+        "https://api.deepseek.com",
+        ("DEEPSEEK_API_KEY",),
+        prices="deepseek",
+        schema="never",
+        force=None,
+        reasoning_with_calls=True,
+    ),
+    Vendor(
+        "openrouter",
+        "https://openrouter.ai/api/v1",
+        ("OPENROUTER_API_KEY",),
+        prices="openrouter",
+        reasoning=("reasoning_details",),
+    ),
+    Vendor(
+        "ollama",
+        "http://localhost:11434/v1",
+        ("OLLAMA_API_KEY",),
+        "OLLAMA_BASE_URL",
+        needs_key=False,
+        reasoning=("reasoning",),
+    ),
+    Vendor(
+        "vllm",
+        "http://localhost:8000/v1",
+        ("VLLM_API_KEY",),
+        "VLLM_BASE_URL",
+        needs_key=False,
+        reasoning=("reasoning", "reasoning_content"),
+    ),
+    Vendor(
+        "llamacpp",
+        "http://localhost:8080/v1",
+        ("LLAMA_API_KEY",),
+        "LLAMA_BASE_URL",
+        needs_key=False,
+    ),
+)
+
+VENDORS = {vendor.name: vendor for vendor in _TABLE}
+
+COMPATIBLE = Vendor("compatible", needs_key=False)
+"""A server that the table does not know."""
+
+
+def vendor_named(name: str, others: tuple[str, ...] = ()) -> Vendor:
+    """The table's row, or an error that suggests a row or one of the caller's `others`."""
+    if name in VENDORS:
+        return VENDORS[name]
+    known = sorted([*VENDORS, *others])
+    close = get_close_matches(name.lower(), known, 1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Use one of {', '.join(known)}."
+    raise UsageError(f"There is no provider {name!r}. {hint}")
