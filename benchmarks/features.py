@@ -1,0 +1,256 @@
+"""The workloads that only haltwise runs, each small and at ten times the size.
+
+To add one, write a function under `@feature(title, *sizes)` that checks its answer and returns a
+`Sample`. Import haltwise inside it, because the command reads this module without it.
+"""
+
+import functools
+import itertools
+from decimal import Decimal
+from typing import Any
+
+from benchmarks import script
+from benchmarks.measure import Bench, Sample, resident_kb, workload
+from benchmarks.workloads import Crowd, Gate, time_graph
+
+feature = functools.partial(workload, contenders=("haltwise",))
+
+
+def _responses(url: str) -> Any:
+    from haltwise import OpenAIResponses
+
+    return OpenAIResponses(script.MODEL, base_url=url, api_key=script.KEY)
+
+
+def _messages(url: str) -> Any:
+    from haltwise import AnthropicMessages
+
+    return AnthropicMessages(script.MODEL, base_url=url.removesuffix("/v1"), api_key=script.KEY)
+
+
+@feature("Responses over HTTP, {} turns", 10, 100)
+async def responses_http(bench: Bench, turns: int) -> Sample:
+    agent = bench.contender.agent(_responses(bench.url()), script.step)
+    return await bench.time_turns(agent, turns)
+
+
+@feature("Responses, a stream of {} chunks", 2_000, 20_000)
+async def responses_stream(bench: Bench, chunks: int) -> Sample:
+    return await bench.time_chunks(_responses(bench.url("stream")), chunks)
+
+
+@feature("Messages over HTTP, {} turns", 10, 100)
+async def messages_http(bench: Bench, turns: int) -> Sample:
+    agent = bench.contender.agent(_messages(bench.url()), script.step)
+    return await bench.time_turns(agent, turns)
+
+
+@feature("Messages, a stream of {} chunks", 2_000, 20_000)
+async def messages_stream(bench: Bench, chunks: int) -> Sample:
+    return await bench.time_chunks(_messages(bench.url("stream")), chunks)
+
+
+@feature("A sync tool, {} turns", 10, 100)
+async def sync_tool(bench: Bench, turns: int) -> Sample:
+    @script.as_step
+    def tool(run: int, done: int, left: int) -> str:
+        return script.result(run, done, left)
+
+    return await bench.time_turns(bench.contender.agent(bench.contender.local(), tool), turns)
+
+
+def _time_blocking(bench: Bench, model: Any, turns: int) -> Sample:
+    from haltwise import Runner
+
+    agent = bench.contender.agent(model, script.step)
+
+    def converse(run: int) -> None:
+        result = Runner.run(agent, script.prompt(run, turns), max_turns=turns)
+        script.expect(result.final_output, script.answer(run, turns))
+
+    converse(0)
+    for run in (laps := bench.laps()):
+        converse(run)
+    return laps.cpu_per("turn", turns)
+
+
+@feature("Blocking `Runner.run` in process, {} turns", 2, 20)
+def blocking_local(bench: Bench, turns: int) -> Sample:
+    return _time_blocking(bench, bench.contender.local(), turns)
+
+
+@feature("Blocking `Runner.run` over HTTP, {} turns", 2, 20)
+def blocking_http(bench: Bench, turns: int) -> Sample:
+    return _time_blocking(bench, bench.contender.remote(bench.url()), turns)
+
+
+class Guard:
+    """A guardrail that allows everything, in both kinds, and counts its verdicts."""
+
+    def __init__(self) -> None:
+        from haltwise import Verdict
+
+        self.allow = Verdict.allow
+        self.verdicts = itertools.count()
+
+    def plain(self, value: object) -> Any:
+        next(self.verdicts)
+        return self.allow()
+
+    async def awaited(self, value: object) -> Any:
+        return self.plain(value)
+
+
+async def _time_guardrails(bench: Bench, guard: Guard, function: Any, count: int) -> Sample:
+    side = [function] * (count // 2)
+    model = bench.contender.local()
+    agent = bench.contender.agent(model, input_guardrails=side, output_guardrails=side)
+    await bench.converse(agent, 0, 1)
+    for run in (laps := bench.laps()):
+        await bench.converse(agent, run, 1)
+    script.expect(next(guard.verdicts), (laps.count + 1) * count)
+    return laps.cpu_per("guardrail", count)
+
+
+@feature("{} async guardrails, half on each side of one turn", 2, 20)
+async def guardrails_async(bench: Bench, count: int) -> Sample:
+    return await _time_guardrails(bench, guard := Guard(), guard.awaited, count)
+
+
+@feature("{} sync guardrails, half on each side of one turn", 2, 20)
+async def guardrails_sync(bench: Bench, count: int) -> Sample:
+    return await _time_guardrails(bench, guard := Guard(), guard.plain, count)
+
+
+@feature("A cost budget, {} turns", 10, 100)
+async def cost_budget(bench: Bench, turns: int) -> Sample:
+    from haltwise import BudgetConfig, Price, Runner
+
+    class Priced(bench.contender.Local):
+        price = Price(input=1, output=1)
+
+    agent, budget = bench.contender.agent(Priced(), script.step), BudgetConfig(cost_budget=1)
+    result = await Runner.arun(agent, script.prompt(0, turns), max_turns=turns, budget=budget)
+    tokens = turns * (script.INPUT_TOKENS + script.OUTPUT_TOKENS)
+    script.expect(result.usage.cost, Decimal(tokens) / 1_000_000)
+    return await bench.time_turns(agent, turns, budget=budget)
+
+
+@feature("A table of {} states, one turn in each", 10, 100)
+async def state_table(bench: Bench, count: int) -> Sample:
+    from haltwise import Row, Runner, State
+
+    names = [f"s{index}" for index in range(count)]
+    agent = bench.contender.agent(
+        bench.contender.local(),
+        states=[State(name, tools=[script.step]) for name in names],
+        table=[Row(source, script.step, to, when=bool) for source, to in itertools.pairwise(names)],
+    )
+    result = await Runner.arun(agent, script.prompt(0, count), max_turns=count)
+    script.expect(result.state, names[-1])
+    return await bench.time_turns(agent, count)
+
+
+@feature("{} tools over HTTP, 10 turns", 100, 1_000)
+async def many_tools(bench: Bench, count: int) -> Sample:
+    from haltwise import function_tool
+
+    async def search(query: str, limit: int = 10) -> str:
+        """Search one of the archives."""
+        raise script.WrongAnswer("the model never calls this tool")
+
+    unused = [function_tool(search, name=f"search_{index}") for index in range(count - 1)]
+    agent = bench.contender.agent(bench.contender.remote(bench.url()), *unused, script.step)
+    return await bench.time_turns(agent, 10)
+
+
+@feature("Tool results of {} MB over HTTP, 3 turns", 1, 10)
+async def large_results(bench: Bench, megabytes: int) -> Sample:
+    @script.as_step
+    async def tool(run: int, done: int, left: int) -> str:
+        return script.result(run, done, left, megabytes * 1_000_000)
+
+    agent = bench.contender.agent(bench.contender.remote(bench.url()), tool)
+    await bench.converse(agent, 0, 3)
+    for run in (laps := bench.laps()):
+        await bench.converse(agent, run, 3)
+    return laps.cpu_per("MB of results", 2 * megabytes)
+
+
+@feature("A chain of {} handoffs", 10, 100)
+async def handoffs(bench: Bench, count: int) -> Sample:
+    from haltwise import Agent
+
+    fixed = bench.contender.Fixed
+    agent = Agent("a0", llm=fixed("Reached."))
+    for index in range(1, count + 1):
+        call = (f"call_{index}", f"transfer_to_{agent.name}", {})
+        agent = Agent(f"a{index}", llm=fixed(call=call), handoffs=[agent])
+
+    await bench.contender.run(agent, "Go.", count + 1)
+    for _ in (laps := bench.laps()):
+        script.expect(await bench.contender.run(agent, "Go.", count + 1), "Reached.")
+    return laps.cpu_per("handoff", count)
+
+
+@feature("A swarm of 5 in round robin, {} turns", 10, 100)
+async def swarm(bench: Bench, turns: int) -> Sample:
+    from haltwise import Agent, MemberTurns, Runner, Swarm, SwarmConfig
+
+    team = Swarm(
+        "bench",
+        members=[Agent(f"m{n}", llm=bench.contender.Fixed(f"I am m{n}.")) for n in range(5)],
+        policy="round_robin",
+        until=MemberTurns(turns),
+        config=SwarmConfig(max_handoffs=turns, max_turns=turns),
+    )
+    await Runner.arun_swarm(team, "Go.")
+    for _ in (laps := bench.laps()):
+        result = await Runner.arun_swarm(team, "Go.")
+        script.expect(
+            (result.final_output, result.usage.turns), (f"I am m{(turns - 1) % 5}.", turns)
+        )
+    return laps.cpu_per("turn", turns)
+
+
+@feature("`Map` of an async function over {} items", 1_000, 10_000)
+async def map_items(bench: Bench, count: int) -> Sample:
+    from haltwise import Map
+
+    async def items(start: int) -> list[int]:
+        return list(range(start, start + count))
+
+    async def double(item: int) -> int:
+        return 2 * item
+
+    def wanted(start: int) -> list[int]:
+        return list(range(2 * start, 2 * (start + count), 2))
+
+    graph = bench.contender.chain({"items": items, "double": Map(double, max_items=count)})
+    return await time_graph(bench, graph, wanted, count)
+
+
+@feature("{} in-process runs at once, 3 turns", 1_000, 10_000, ceiling=1_000, steady=True)
+async def at_once(bench: Bench, runs: int) -> Sample:
+    """The peak of the whole process, interpreter and imports included."""
+    gate = Gate()
+    agent = bench.contender.agent(bench.contender.local(), gate.tool)
+    crowd = Crowd(bench, agent, 3, lambda: gate.waiting)
+    for _ in (laps := bench.laps(seconds=0)):
+        await crowd.grow_to(runs)
+        gate.opened.set()
+        await crowd.finish()
+    return {"MB at the peak": resident_kb(peak=True) * 1.024 / 1000, **laps.cpu_per("run", runs)}
+
+
+@feature("{} in-process runs in a row, 2 turns", 10_000, 100_000, ceiling=512, steady=True)
+async def in_a_row(bench: Bench, runs: int) -> Sample:
+    """The ceiling is less than one leaked pointer for each of 100,000 runs."""
+    agent = bench.contender.agent(bench.contender.local(), script.step)
+    for run in range(1_000):
+        await bench.converse(agent, run, 2)
+    before = resident_kb()
+    for _ in (laps := bench.laps(seconds=0)):
+        for run in range(runs):
+            await bench.converse(agent, run, 2)
+    return {"KB of growth": resident_kb() - before, **laps.cpu_per("run", runs)}
