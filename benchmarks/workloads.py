@@ -1,6 +1,8 @@
 """The workloads on which haltwise is compared with its peers."""
 
 import asyncio
+import contextlib
+import sqlite3
 import subprocess
 import sys
 import time
@@ -191,19 +193,22 @@ def chain_blocking(bench: Bench, nodes: int) -> Sample:
     return laps.cpu_per("node", nodes)
 
 
-@workload("Durable on SQLite, {} turns", 50, 500, contenders=WITH_GRAPHS, target=3)
-async def durable(bench: Bench, turns: int) -> Sample:
+async def _time_durable(bench: Bench, open_store: Any, turns: int) -> Sample:
     """Wall time, because the disk is part of the cost. Each run has a thread of its own."""
 
     async def converse(run: Any, number: int, length: int) -> None:
         output = await run(script.prompt(number, length), length, f"thread-{number}")
         script.expect(output, script.answer(number, length))
 
-    async with bench.contender.durable(bench.folder / "timed.db", script.step) as run:
+    path = bench.folder / "threads.db"
+    async with open_store(path, script.step) as run:
         await converse(run, 0, 3)
         for number in (laps := bench.laps()):
             await converse(run, number, turns)
-    stored = sum(file.stat().st_size for file in bench.folder.iterdir()) / laps.count
+    with contextlib.closing(sqlite3.connect(path)) as store:
+        script.expect(store.execute("PRAGMA journal_mode").fetchone(), ("wal",))
+        store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    stored = path.stat().st_size / laps.count
     if stored < (turns - 1) * script.RESULT_BYTES:
         raise script.WrongAnswer(f"{stored:.0f} bytes a run are too few to hold the tool results")
     return {
@@ -211,3 +216,15 @@ async def durable(bench: Bench, turns: int) -> Sample:
         **laps.cpu_per("turn", turns),
         "KB on disk/run": stored / 1024,
     }
+
+
+@workload("Durable on SQLite, {} turns", 50, 500, contenders=WITH_GRAPHS, target=3)
+async def durable(bench: Bench, turns: int) -> Sample:
+    return await _time_durable(bench, bench.contender.durable, turns)
+
+
+@workload("Durable, {} turns, LangGraph on `DeltaChannel`", 500, contenders=WITH_GRAPHS)
+async def durable_delta(bench: Bench, turns: int) -> Sample:
+    """LangGraph's best case: an opt-in beta that does not store the history at every step."""
+    open_store = getattr(bench.contender, "durable_delta", bench.contender.durable)
+    return await _time_durable(bench, open_store, turns)

@@ -116,16 +116,27 @@ def run_graph_blocking(graph, value):
 
 
 @contextlib.asynccontextmanager
-async def durable(path, tool):
+async def durable(path, tool, **options):
     """As durable as haltwise: each step is on disk before the next one starts."""
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
     async with AsyncSqliteSaver.from_conn_string(str(path)) as saver:
         await saver.conn.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
-        saved = agent(Local(), tool, checkpointer=saver)
+        saved = agent(Local(), tool, checkpointer=saver, **options)
 
         async def run_thread(prompt, turns, thread):
             config = {"configurable": {"thread_id": thread}}
             return await run(saved, prompt, turns, config=config, durability="sync")
 
         yield run_thread
+
+
+def durable_delta(path, tool):
+    from langchain.agents import AgentState
+    from langgraph.channels.delta import DeltaChannel
+    from langgraph.graph.message import _messages_delta_reducer
+
+    class State(AgentState):
+        messages: Annotated[list, DeltaChannel(_messages_delta_reducer)]
+
+    return durable(path, tool, state_schema=State)
