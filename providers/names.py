@@ -8,7 +8,7 @@ from haltwise.budgets.errors import UsageError
 from haltwise.providers.llm import LLM
 from haltwise.providers.vendors import vendor_named
 
-_RESPONSES = {"openai-responses": "openai", "azure-responses": "azure"}
+_RESPONSES = {"openai-responses": None, "azure-responses": "azure"}
 
 
 def resolve_llm(name: str) -> LLM:
@@ -35,4 +35,5 @@ def resolve_llm(name: str) -> LLM:
         return AnthropicMessages(model)
     from haltwise.providers.chat import OpenAIChat
 
-    return OpenAIChat(model, vendor=vendor.name)
+    # OPENAI_BASE_URL may point at any compatible server, so there the host tells the vendor.
+    return OpenAIChat(model, vendor=None if vendor.name == "openai" else vendor.name)

@@ -17,9 +17,10 @@ class Vendor:
         base_url: Where it lives, unless the variable `url_env` says otherwise.
         path: What follows a bare host in `url_env`.
         domains: Further domains that are the vendor's own.
-        prices: Its id in genai-prices.
+        key_header: A header that takes the bare key, in place of the protocol's own.
         cap: The Chat field for the output cap.
         schema: When it honours an output schema: "always", "alone" (not beside tools), or "never".
+        chat_only_schema: Its other protocols ignore an output schema.
         strict: It takes `strict` on tools and schemas.
         force: The `tool_choice` that demands a call, if it has one.
         seed: The Chat field for the seed, if it has one.
@@ -29,7 +30,8 @@ class Vendor:
         foreign_signature: What stands for a signature on a call that another model made.
         call_ids: The call ids that it accepts. Others are mapped to nine letters and digits.
         user_after_tool: A user message may follow a tool result.
-        document_url: It takes Chat documents as `document_url` parts.
+        documents: The Chat part for a document: "file", the same with a URL allowed, or
+            "document_url".
     """
 
     name: str
@@ -39,19 +41,25 @@ class Vendor:
     path: str = "/v1"
     domains: tuple[str, ...] = ()
     needs_key: bool = True
-    prices: str | None = None
+    key_header: str | None = None
     cap: str = "max_tokens"
     schema: Literal["always", "alone", "never"] = "alone"
+    chat_only_schema: bool = False
     strict: bool = False
     force: str | None = "required"
     seed: str | None = "seed"
     stream_usage: bool = True
-    reasoning: tuple[str, ...] = ("reasoning_content", "reasoning_details", "extra_content")
+    reasoning: tuple[str, ...] = (
+        "reasoning",
+        "reasoning_content",
+        "reasoning_details",
+        "extra_content",
+    )
     reasoning_with_calls: bool = False
     foreign_signature: str | None = None
     call_ids: str = r"[A-Za-z0-9_.:-]{1,40}"
     user_after_tool: bool = True
-    document_url: bool = False
+    documents: Literal["file", "file_or_url", "document_url"] = "file"
 
 
 _OPENAI = Vendor(
@@ -60,7 +68,6 @@ _OPENAI = Vendor(
     ("OPENAI_API_KEY",),
     "OPENAI_BASE_URL",
     domains=(".api.openai.com",),
-    prices="openai",
     cap="max_completion_tokens",
     schema="always",
     strict=True,
@@ -76,7 +83,7 @@ _TABLE = (
         url_env="AZURE_OPENAI_ENDPOINT",
         path="/openai/v1",
         domains=(".openai.azure.com", ".services.ai.azure.com", ".cognitiveservices.azure.com"),
-        prices="azure",
+        key_header="api-key",
     ),
     Vendor(
         "anthropic",
@@ -84,14 +91,13 @@ _TABLE = (
         ("ANTHROPIC_API_KEY",),
         "ANTHROPIC_BASE_URL",
         path="",
-        prices="anthropic",
+        key_header="x-api-key",
         schema="always",
     ),
     Vendor(
         "gemini",
         "https://generativelanguage.googleapis.com/v1beta/openai",
         ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
-        prices="google",
         seed=None,
         foreign_signature="skip_thought_signature_validator",
     ),
@@ -99,7 +105,6 @@ _TABLE = (
         "groq",
         "https://api.groq.com/openai/v1",
         ("GROQ_API_KEY",),
-        prices="groq",
         schema="never",
         reasoning=(),
     ),
@@ -107,20 +112,18 @@ _TABLE = (
         "mistral",
         "https://api.mistral.ai/v1",
         ("MISTRAL_API_KEY",),
-        prices="mistral",
         force="any",
         seed="random_seed",
         stream_usage=False,
         reasoning=("thinking",),
         call_ids=r"[A-Za-z0-9]{9}",
         user_after_tool=False,
-        document_url=True,
+        documents="document_url",
     ),
     Vendor(
         "deepseek",
         "https://api.deepseek.com",
         ("DEEPSEEK_API_KEY",),
-        prices="deepseek",
         schema="never",
         force=None,
         reasoning_with_calls=True,
@@ -129,8 +132,8 @@ _TABLE = (
         "openrouter",
         "https://openrouter.ai/api/v1",
         ("OPENROUTER_API_KEY",),
-        prices="openrouter",
         reasoning=("reasoning_details",),
+        documents="file_or_url",
     ),
     Vendor(
         "ollama",
@@ -138,7 +141,6 @@ _TABLE = (
         ("OLLAMA_API_KEY",),
         "OLLAMA_BASE_URL",
         needs_key=False,
-        reasoning=("reasoning",),
     ),
     Vendor(
         "vllm",
@@ -146,7 +148,6 @@ _TABLE = (
         ("VLLM_API_KEY",),
         "VLLM_BASE_URL",
         needs_key=False,
-        reasoning=("reasoning", "reasoning_content"),
     ),
     Vendor(
         "llamacpp",
@@ -154,6 +155,7 @@ _TABLE = (
         ("LLAMA_API_KEY",),
         "LLAMA_BASE_URL",
         needs_key=False,
+        chat_only_schema=True,
     ),
 )
 

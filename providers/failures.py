@@ -1,0 +1,128 @@
+"""Turning a provider's error, in any of its shapes, into an `LLMError`."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from haltwise.budgets.usage import TokenUsage
+from haltwise.providers.errors import ErrorKind, LLMError
+
+_BY_STATUS: dict[int, ErrorKind] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "not_found",
+    408: "timeout",
+    409: "server",
+    429: "rate_limit",
+    503: "overloaded",
+    504: "timeout",
+    529: "overloaded",
+}
+
+_BY_CODE: dict[str, ErrorKind] = {
+    "model_not_found": "not_found",
+    "insufficient_quota": "quota",
+    "billing_error": "quota",
+    "context_length_exceeded": "context_overflow",
+    "exceed_context_size_error": "context_overflow",
+}
+
+# The status that an error inside a 200 would have had.
+_STATUS_OF = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "api_error": 500,
+    "server_error": 500,
+    "timeout_error": 504,
+    "overloaded_error": 529,
+    "server_is_overloaded": 529,
+}
+
+_OVERFLOW = re.compile(
+    r"prompt is too long|maximum context length|exceeds? (the )?(available )?context"
+    r"|input token count .{0,20}exceeds",
+    re.IGNORECASE,
+)
+
+
+def rejection(status: int, headers: Mapping[str, str], body: bytes) -> LLMError:
+    """The error for a reply whose status is not a success."""
+    if status < 400:
+        problem = f"HTTP {status}: redirects are not followed. Set base_url to the final address."
+        return LLMError(problem, kind="bad_request", status=status)
+    try:
+        message, codes = _details(from_json(body))
+    except ValueError:
+        message, codes = body.decode(errors="replace"), []
+    kind = _kind(status, codes, message)
+    return LLMError(
+        f"HTTP {status}: {message}",
+        kind=kind,
+        status=status,
+        retryable={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+        retry_after=_retry_after(headers),
+        # Groq rejects a bad call after the model has written it.
+        billed="tool_use_failed" in codes or (status >= 500 and kind in ("server", "timeout")),
+    )
+
+
+def interruption(body: Any, usage: TokenUsage | None = None) -> LLMError:
+    """The error for a failure inside a 200. The model may have been at work, so it is billed."""
+    message, codes = _details(body)
+    statuses = (_STATUS_OF.get(code) if isinstance(code, str) else code for code in codes)
+    status = next((status for status in statuses if status and 400 <= status < 600), None)
+    kind = _kind(status, codes, message)
+    return LLMError(message, kind=kind, status=status, billed=True, usage=usage)
+
+
+def _details(body: Any) -> tuple[str, list[str | int]]:
+    if isinstance(body, list) and body:
+        body = body[0]
+    if isinstance(body, dict):
+        body = body.get("error") or body
+    if not isinstance(body, dict):
+        return str(body), []
+    codes = [body.get(name) for name in ("status_code", "code", "type")]
+    message = str(body.get("message") or body.get("detail") or body)
+    # OpenRouter's own message says only that the provider behind it failed.
+    if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
+        message += f": {metadata['raw']}"
+    return message, [code for code in codes if isinstance(code, str | int)]
+
+
+def _kind(status: int | None, codes: list[str | int], message: str) -> ErrorKind:
+    for code in codes:
+        if code in _BY_CODE:
+            return _BY_CODE[str(code)]
+    if status in (None, 400, 413) and _OVERFLOW.search(message):
+        return "context_overflow"
+    if status is None:
+        return "unknown"
+    return _BY_STATUS.get(status, "server" if status >= 500 else "bad_request")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(ValueError):
+            if 0 <= (seconds := float(headers.get(name, "")) / per_second) < math.inf:
+                return seconds
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    return None
