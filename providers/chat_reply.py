@@ -148,18 +148,17 @@ class ChatReply(Reply):
         self.stop = _STOPS.get(category, self.stop)
 
     def _take_usage(self, usage: Json) -> None:
+        # Gateways fill in zeros where they have no count, and no request is free.
+        if not usage.get("prompt_tokens"):
+            return
         details = usage.get("prompt_tokens_details") or {}
         read = usage.get("prompt_cache_hit_tokens") or usage.get("num_cached_tokens")
-        self.usage = (
-            self.usage
-            if not usage.get("prompt_tokens")
-            else reported(
-                usage["prompt_tokens"],
-                usage.get("completion_tokens"),
-                details.get("cached_tokens") or read,
-                details.get("cache_write_tokens"),
-                usage.get("total_tokens"),
-            )
+        self.usage = reported(
+            usage["prompt_tokens"],
+            usage.get("completion_tokens"),
+            details.get("cached_tokens") or read,
+            details.get("cache_write_tokens"),
+            usage.get("total_tokens"),
         )
 
     def _take_parts(self, parts: Any) -> str:

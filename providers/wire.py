@@ -59,8 +59,8 @@ def tokens(value: object) -> int:
 def reported(
     sent: object, received: object, read: object, written: object, total: object = None
 ) -> TokenUsage | None:
-    """Usage, or None where a server leaves it out or fills it with zeros: no request is free."""
-    if not tokens(sent) or (received is None and total is None):
+    """Usage, or None where a server leaves a count out."""
+    if sent is None or (received is None and total is None):
         return None
     # Gemini counts its thinking only in the total.
     output = max(tokens(received), tokens(total) - tokens(sent))
