@@ -12,6 +12,7 @@ from haltwise.providers.errors import LLMError
 from haltwise.providers.items import Message, ToolResult, UserMessage
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText, refuse_inside_user_code
 from haltwise.providers.local import process
+from haltwise.providers.local.forced import complete_forced, needs_forcing
 from haltwise.providers.local.process import LocalServer
 from haltwise.providers.local.spec import Spec, parse_source
 from haltwise.providers.wire import plain_text
@@ -75,10 +76,16 @@ class LocalLLM(LLM):
         process.stop(self._spec)
 
     async def acomplete(self, request: LLMRequest) -> LLMResponse:
-        return await (await self._chat(request)).acomplete(self._capped(request))
+        chat, request = await self._chat(request), self._capped(request)
+        return await (
+            complete_forced(chat, request) if needs_forcing(request) else chat.acomplete(request)
+        )
 
     async def astream(self, request: LLMRequest, on_text: OnText) -> LLMResponse:
-        return await (await self._chat(request)).astream(self._capped(request), on_text)
+        if needs_forcing(request):  # Only the whole reply tells a call from the output.
+            return await super().astream(request, on_text)
+        chat = await self._chat(request)
+        return await chat.astream(self._capped(request), on_text)
 
     async def _chat(self, request: LLMRequest) -> LLM:
         refuse_inside_user_code(self)

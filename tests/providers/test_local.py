@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import signal
 import socket
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -21,7 +23,7 @@ from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.config import LLMConfig
 from haltwise.providers.errors import LLMError
 from haltwise.providers.items import Image, UserMessage
-from haltwise.providers.llm import LLMRequest, user_code
+from haltwise.providers.llm import LLMRequest, Schema, user_code
 from haltwise.providers.local import LocalLLM, process
 from tests.providers.local_models import Hub, needs_extra, write_model
 
@@ -154,6 +156,25 @@ class TestServing:
         replies = [anyio.run(llm.acomplete, each) for each in asked]
         assert [reply.usage.output_tokens for reply in replies] == [8, 8, 5, 20]
         assert {reply.stop for reply in replies} == {"length"}
+
+    def test_even_random_weights_are_held_to_a_valid_call_when_one_is_due(self, tiny):
+        schema = {
+            "type": "object",
+            "properties": {"size": {"$ref": "#/$defs/Size"}},
+            "required": ["size"],
+            "additionalProperties": False,
+            "$defs": {"Size": {"enum": ["s", "m"]}},
+        }
+        llm = LocalLLM(tiny)
+        due = replace(request(), tools=(Schema("pick", schema),), must_call=True)
+        (call,) = anyio.run(llm.acomplete, due).calls
+        assert call.name == "pick"
+        assert json.loads(call.arguments) in ({"size": "s"}, {"size": "m"})
+        cut = anyio.run(llm.acomplete, replace(due, max_output_tokens=16))
+        assert (cut.stop, cut.text, cut.calls) == ("length", "", ())
+        clash = replace(request(), tools=(Schema("final_output", schema),), output=due.tools[0])
+        with pytest.raises(LLMError, match="output_tool"):
+            anyio.run(llm.acomplete, clash)
 
     def test_a_prompt_past_the_context_is_an_overflow(self, tiny):
         with pytest.raises(LLMError) as caught:
