@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from haltwise.budgets.config import require_count
 from haltwise.budgets.price import Price
-from haltwise.providers.chat import OpenAIChat
 from haltwise.providers.errors import LLMError
 from haltwise.providers.items import Message, ToolResult, UserMessage
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText, refuse_inside_user_code
@@ -88,6 +87,8 @@ class LocalLLM(LLM):
         return await chat.astream(self._capped(request), on_text)
 
     async def _chat(self, request: LLMRequest) -> LLM:
+        from haltwise.providers.chat import OpenAIChat
+
         refuse_inside_user_code(self)
         # llama.cpp answers an image with a 500, which would be charged and sent again.
         if not all(map(_is_text, request.messages)):
