@@ -43,3 +43,9 @@ class MaxHandoffsExceeded(LimitError):
 
 class MaxTurnsExceeded(LimitError):
     """A run, node or state has taken `max_turns` model steps and needs another."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception in a line. One that came from the store keeps the name of its type."""
+    kind = getattr(error, "stored_type", type(error).__name__)
+    return f"{kind}: {error}" if str(error) else kind

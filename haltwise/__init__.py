@@ -1,1 +1,215 @@
 """LLM agents as explicit finite-state machines."""
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.errors import (
+    BudgetExceeded,
+    HaltwiseError,
+    MaxHandoffsExceeded,
+    MaxTurnsExceeded,
+    RunError,
+    UsageError,
+)
+from haltwise.budgets.price import Price
+from haltwise.budgets.usage import LedgerEntry, TokenUsage, Usage
+from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer, ThreadInfo
+from haltwise.engine.events import (
+    Event,
+    InterruptEvent,
+    MachineEndEvent,
+    MachineStartEvent,
+    NodeEndEvent,
+    NodeStartEvent,
+    RequestEvent,
+    RetryEvent,
+    RunItemEvent,
+    SwarmHandoffEvent,
+    SwarmTurnEndEvent,
+    SwarmTurnInterruptEvent,
+    SwarmTurnStartEvent,
+    TextDeltaEvent,
+    ToolEndEvent,
+    ToolStartEvent,
+    TransitionEvent,
+)
+from haltwise.engine.interrupts import Answer, Approve, Interrupt, Reject
+from haltwise.engine.items import (
+    HandoffFailedItem,
+    HandoffItem,
+    MessageItem,
+    RunItem,
+    ToolCallItem,
+    ToolResultItem,
+)
+from haltwise.engine.result import RunResult
+from haltwise.engine.run import Run
+from haltwise.engine.runner import Runner
+from haltwise.engine.stream import RunStream
+from haltwise.providers.chat import OpenAIChat
+from haltwise.providers.config import LLMConfig, LLMRetryPolicy
+from haltwise.providers.errors import LLMError, ModelRefusal, OutputTruncated
+from haltwise.providers.fallback import FallbackLLM
+from haltwise.providers.items import (
+    AssistantMessage,
+    Document,
+    Image,
+    LLMInputContentItem,
+    Message,
+    Text,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
+from haltwise.providers.local import LocalLLM
+from haltwise.providers.messages import AnthropicMessages
+from haltwise.providers.phrases import Phrases
+from haltwise.providers.responses import OpenAIResponses
+from haltwise.providers.window import HistoryWindow
+from haltwise.states.agent import Agent, Handoff, HandoffConfig, State
+from haltwise.states.context import RunContext
+from haltwise.states.errors import (
+    CallbackError,
+    CheckpointError,
+    GuardrailError,
+    HandoffError,
+    InputGuardrailTripwireTriggered,
+    NodeError,
+    OutcomeUnknown,
+    OutputGuardrailTripwireTriggered,
+    RunCancelled,
+    ThreadConflict,
+    ToolError,
+    ToolGuardrailTripwireTriggered,
+    ToolRetry,
+)
+from haltwise.states.graph import Graph
+from haltwise.states.guardrail import Guardrail, Prompt, Verdict
+from haltwise.states.nodes import HumanInput, Map, Node, Parallel
+from haltwise.states.row import DONE, ERROR, EXHAUSTED, OK, REPLY, Row, failed, rejected
+from haltwise.states.swarm import Swarm, SwarmConfig
+from haltwise.states.tool import FunctionTool, ToolUse, function_tool
+from haltwise.states.until import (
+    MemberReplied,
+    MemberTurns,
+    Predicate,
+    SwarmTurn,
+    TextMentioned,
+    ToolSucceeded,
+)
+
+__all__ = [
+    "DONE",
+    "ERROR",
+    "EXHAUSTED",
+    "LLM",
+    "OK",
+    "REPLY",
+    "Agent",
+    "Answer",
+    "AnthropicMessages",
+    "Approve",
+    "AssistantMessage",
+    "BudgetConfig",
+    "BudgetExceeded",
+    "CallbackError",
+    "CheckpointError",
+    "Checkpointer",
+    "Document",
+    "Event",
+    "FallbackLLM",
+    "FunctionTool",
+    "Graph",
+    "Guardrail",
+    "GuardrailError",
+    "HaltwiseError",
+    "Handoff",
+    "HandoffConfig",
+    "HandoffError",
+    "HandoffFailedItem",
+    "HandoffItem",
+    "HistoryWindow",
+    "HumanInput",
+    "Image",
+    "InputGuardrailTripwireTriggered",
+    "Interrupt",
+    "InterruptEvent",
+    "LLMConfig",
+    "LLMError",
+    "LLMInputContentItem",
+    "LLMRequest",
+    "LLMResponse",
+    "LLMRetryPolicy",
+    "LedgerEntry",
+    "LocalLLM",
+    "MachineEndEvent",
+    "MachineStartEvent",
+    "Map",
+    "MaxHandoffsExceeded",
+    "MaxTurnsExceeded",
+    "MemberReplied",
+    "MemberTurns",
+    "MemoryCheckpointer",
+    "Message",
+    "MessageItem",
+    "ModelRefusal",
+    "Node",
+    "NodeEndEvent",
+    "NodeError",
+    "NodeStartEvent",
+    "OpenAIChat",
+    "OpenAIResponses",
+    "OutcomeUnknown",
+    "OutputGuardrailTripwireTriggered",
+    "OutputTruncated",
+    "Parallel",
+    "Phrases",
+    "Predicate",
+    "Price",
+    "Prompt",
+    "Reject",
+    "RequestEvent",
+    "RetryEvent",
+    "Row",
+    "Run",
+    "RunCancelled",
+    "RunContext",
+    "RunError",
+    "RunItem",
+    "RunItemEvent",
+    "RunResult",
+    "RunStream",
+    "Runner",
+    "State",
+    "Swarm",
+    "SwarmConfig",
+    "SwarmHandoffEvent",
+    "SwarmTurn",
+    "SwarmTurnEndEvent",
+    "SwarmTurnInterruptEvent",
+    "SwarmTurnStartEvent",
+    "Text",
+    "TextDeltaEvent",
+    "TextMentioned",
+    "ThreadConflict",
+    "ThreadInfo",
+    "TokenUsage",
+    "ToolCall",
+    "ToolCallItem",
+    "ToolEndEvent",
+    "ToolError",
+    "ToolGuardrailTripwireTriggered",
+    "ToolResult",
+    "ToolResultItem",
+    "ToolRetry",
+    "ToolStartEvent",
+    "ToolSucceeded",
+    "ToolUse",
+    "TransitionEvent",
+    "Usage",
+    "UsageError",
+    "UserMessage",
+    "Verdict",
+    "failed",
+    "function_tool",
+    "rejected",
+]

@@ -43,7 +43,7 @@ def message_bound(message: Message) -> int:
 def preamble_bound(instructions: str | None, schemas: Iterable[Schema | None]) -> int:
     """Everything in a request but its messages."""
     size = REQUEST_ALLOWANCE + byte_length(instructions or "")
-    return size + sum(_schema_bound(schema) for schema in schemas if schema)
+    return size + sum(schema_bound(schema) for schema in schemas if schema)
 
 
 def request_bound(request: LLMRequest) -> int:
@@ -51,7 +51,7 @@ def request_bound(request: LLMRequest) -> int:
     return preamble + sum(map(message_bound, request.messages))
 
 
-def _schema_bound(schema: Schema) -> int:
+def schema_bound(schema: Schema) -> int:
     if "bound" not in schema.memo:
         described = to_json([schema.name, schema.description, schema.schema])
         schema.memo["bound"] = MESSAGE_ALLOWANCE + len(described)

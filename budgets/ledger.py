@@ -1,0 +1,244 @@
+"""The ledger: a tree of scopes, each with its limits and what has been spent under it.
+
+Whatever a scope spends counts in every scope above it, so a child can have a tighter budget and
+never a looser one. A request is reserved before it is sent and settled after. Hence, in each
+scope, spent + reserved never passes the ceiling unless a provider bills more than it could.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from haltwise.budgets.config import MIN_OUTPUT_CAP, BudgetConfig
+from haltwise.budgets.errors import BudgetExceeded, LimitError, MaxTurnsExceeded
+from haltwise.budgets.money import to_atto, to_dollars
+from haltwise.budgets.price import Price
+from haltwise.budgets.usage import LedgerEntry, TokenUsage, Usage
+
+NO_BUDGET = BudgetConfig()
+TIME_LIMITS = ("time_budget", "timeout")
+
+
+class Limit(NamedTuple):
+    """The limit called `name` in the scope `depth` levels above the one that asked."""
+
+    depth: int
+    name: str
+
+
+class Quote(NamedTuple):
+    """The output cap that a request may have: 0 if it is refused, None if it must wait."""
+
+    cap: int | None
+    limit: Limit | None = None
+    """What lowered the cap, refused the request or makes it wait."""
+
+
+class Charge(NamedTuple):
+    """A request's tokens, and its cost in attodollars: as reserved, or as billed."""
+
+    path: tuple[str, ...]
+    model: str
+    at: float
+    used: TokenUsage
+    cost: int | None
+    estimated: bool
+    error: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.used.input_tokens + self.used.output_tokens
+
+    def entry(self) -> LedgerEntry:
+        used = self.used
+        return LedgerEntry(
+            self.path,
+            self.model,
+            self.at,
+            used.input_tokens,
+            used.output_tokens,
+            used.cached_input_tokens,
+            used.cache_write_tokens,
+            None if self.cost is None else to_dollars(self.cost),
+            self.estimated,
+            self.error,
+        )
+
+
+class Scope:
+    """One run's, node's or swarm's account.
+
+    Attributes:
+        owner: Whoever stops when one of these limits is reached.
+        chain: The scopes that spending here counts in, from this one up.
+        capped: A token or cost ceiling applies here, so requests must reserve.
+    """
+
+    turns = tool_calls = tokens = cost = 0
+    _held_tokens = _held_cost = _in_flight = 0
+
+    def __init__(
+        self,
+        parent: Scope | None,
+        owner: Any,
+        now: float,
+        max_turns: int | None = None,
+        budget: BudgetConfig | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.parent = parent
+        self.owner = owner
+        self.max_turns = max_turns
+        self.timeout = timeout
+        self.budget = budget = budget or NO_BUDGET
+        self.charges: list[Charge] = []
+        self.chain: tuple[Scope, ...] = (self, *parent.chain) if parent else (self,)
+        self.deadline = now + min(timeout or math.inf, budget.time_budget or math.inf)
+        self._cost_limit = None if budget.cost_budget is None else to_atto(budget.cost_budget)
+        self._repeats: dict[Hashable, dict[int, int]] = {}
+        priced, repeats = self._cost_limit is not None, budget.repeat_budget is not None
+        self.priced: bool = priced or bool(parent and parent.priced)
+        self.capped: bool = (
+            priced or budget.token_budget is not None or bool(parent and parent.capped)
+        )
+        self.counts_repeats: bool = repeats or bool(parent and parent.counts_repeats)
+
+    def lacks(self, now: float, turns: int, tool_calls: int) -> Limit | None:
+        """The outermost limit that this would pass: no scope inside that one may handle it."""
+        found = None
+        for depth, scope in enumerate(self.chain):
+            budget = scope.budget
+            if now >= scope.deadline:
+                found = Limit(depth, scope.time_limit)
+            elif turns and budget.turn_budget is not None and scope.turns >= budget.turn_budget:
+                found = Limit(depth, "turn_budget")
+            elif turns and scope.max_turns is not None and scope.turns >= scope.max_turns:
+                found = Limit(depth, "max_turns")
+            elif tool_calls and _passes(scope.tool_calls + tool_calls, budget.tool_call_budget):
+                found = Limit(depth, "tool_call_budget")
+        return found
+
+    def spend(self, turns: int, tool_calls: int) -> None:
+        for scope in self.chain:
+            scope.turns += turns
+            scope.tool_calls += tool_calls
+
+    def lacks_repeats(self, calls: Mapping[Hashable, int]) -> Limit | None:
+        """A result is known only afterwards, so each call is taken to repeat its commonest."""
+        found = None
+        for depth, scope in enumerate(self.chain):
+            for call, times in calls.items():
+                seen = max(scope._repeats.get(call, {}).values(), default=0)
+                if _passes(seen + times - 1, scope.budget.repeat_budget):
+                    found = Limit(depth, "repeat_budget")
+        return found
+
+    def note_result(self, call: Hashable, result: str) -> None:
+        for scope in self.chain:
+            if scope.budget.repeat_budget is not None:
+                results = scope._repeats.setdefault(call, {})
+                results[hash(result)] = results.get(hash(result), 0) + 1
+
+    def quote(self, input_tokens: int, cap: int, price: Price | None) -> Quote:
+        """The cap is lowered only where nothing is in flight, whose settling might make room."""
+        quote = Quote(cap)
+        for limit, scope, affordable in self._affordable(input_tokens, price):
+            if affordable >= cap:
+                continue
+            if scope._in_flight:
+                return Quote(None, limit)
+            lowered = affordable if affordable >= MIN_OUTPUT_CAP else 0
+            if lowered <= (quote.cap or 0):
+                quote = Quote(lowered, limit)
+        return quote
+
+    def _affordable(self, tokens: int, price: Price | None) -> Iterator[tuple[Limit, Scope, int]]:
+        """How many output tokens each ceiling leaves room for, after `tokens` of input."""
+        for depth, scope in enumerate(self.chain):
+            if (ceiling := scope.budget.token_budget) is not None:
+                left = ceiling - scope.tokens - scope._held_tokens - tokens
+                yield Limit(depth, "token_budget"), scope, left
+            if scope._cost_limit is not None:
+                # Unknown prices are refused before a run starts; here one affords nothing.
+                fixed, rate = price.worst(tokens) if price else (scope._cost_limit + 1, 0)
+                left = scope._cost_limit - scope.cost - scope._held_cost - fixed
+                if rate or left < 0:
+                    yield Limit(depth, "cost_budget"), scope, left // (rate or 1)
+
+    def hold(self, reservation: Charge, sign: int = 1) -> None:
+        for scope in self.chain:
+            scope._held_tokens += sign * reservation.tokens
+            scope._held_cost += sign * (reservation.cost or 0)
+            scope._in_flight += sign
+
+    def release(self, reservation: Charge) -> None:
+        self.hold(reservation, -1)
+
+    @property
+    def open_reservations(self) -> int:
+        return self._in_flight
+
+    def record(self, charge: Charge, below: Scope | None = None) -> None:
+        """Count a charge here and above, short of `below`, which has it already."""
+        tokens, cost = charge.tokens, charge.cost or 0
+        for scope in self.chain:
+            if scope is below:
+                break
+            scope.charges.append(charge)
+            scope.tokens += tokens
+            scope.cost += cost
+
+    def overbilled(self, reserved: Charge, billed: Charge) -> Limit | None:
+        """The outermost ceiling whose guarantee this bill has broken."""
+        found = None
+        for depth, scope in enumerate(self.chain):
+            if scope.budget.token_budget is not None and billed.tokens > reserved.tokens:
+                found = Limit(depth, "token_budget")
+            if scope._cost_limit is not None and (billed.cost or 0) > (reserved.cost or 0):
+                found = Limit(depth, "cost_budget")
+        return found
+
+    @property
+    def time_limit(self) -> str:
+        sooner = self.timeout is not None and not _passes(self.timeout, self.budget.time_budget)
+        return "timeout" if sooner else "time_budget"
+
+    def error(self, name: str, where: str, why: str = "") -> LimitError:
+        if name == "max_turns":
+            return MaxTurnsExceeded(f"{where} needs more than max_turns={self.max_turns} steps.")
+        value = self.timeout if name == "timeout" else getattr(self.budget, name)
+        why = why or ("has run out" if name in TIME_LIMITS else "cannot pay for the next step")
+        return BudgetExceeded(f"{where}: {name}={value} {why}.", budget=name)
+
+
+def _passes(amount: float, limit: float | None) -> bool:
+    return limit is not None and amount > limit
+
+
+class Totals:
+    """Sums charges as they come, so that asking for usage at every step stays linear."""
+
+    def __init__(self, scopes: Iterable[Scope]) -> None:
+        self._summed = dict.fromkeys(scopes, 0)
+        self._input = self._output = self._cached = 0
+        self._unpriced = self._estimated = False
+
+    def usage(self) -> Usage:
+        turns = requests = tool_calls = cost = 0
+        for scope, summed in self._summed.items():
+            for charge in scope.charges[summed:]:
+                self._input += charge.used.input_tokens
+                self._output += charge.used.output_tokens
+                self._cached += charge.used.cached_input_tokens
+                self._unpriced |= charge.cost is None
+                self._estimated |= charge.estimated
+            self._summed[scope] = len(scope.charges)
+            turns += scope.turns
+            requests += len(scope.charges)
+            tool_calls += scope.tool_calls
+            cost += scope.cost
+        dollars = None if self._unpriced else to_dollars(cost)
+        tokens = (self._input, self._output, self._cached)
+        return Usage(turns, requests, tool_calls, *tokens, dollars, self._estimated)

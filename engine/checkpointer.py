@@ -1,0 +1,147 @@
+"""The contract of a store for threads, and the one that keeps them in memory."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from haltwise.budgets.errors import UsageError
+from haltwise.engine.thread import Thread, ThreadStatus
+from haltwise.states.errors import CheckpointError, ThreadConflict
+
+MAX_THREAD_ID = 512
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo:
+    """`status` is "interrupted" for a thread that was running when its process died."""
+
+    thread_id: str
+    status: ThreadStatus
+    records: int
+    updated: float
+    """Seconds since the epoch."""
+
+
+class Claim(ABC):
+    """The sole right to append to a thread. It ends with `release`, or with its process."""
+
+    records: Sequence[str]
+    """The thread's records when it was claimed."""
+
+    @abstractmethod
+    async def append(self, position: int, records: Sequence[str], status: ThreadStatus) -> None:
+        """Store all of `records` durably or none, if the thread has exactly `position` so far.
+
+        Raises `ThreadConflict` if it has not.
+        """
+
+    @abstractmethod
+    async def release(self) -> None: ...
+
+
+class Checkpointer(ABC):
+    """Keeps each thread as an append-only list of JSON records. Failures are `CheckpointError`."""
+
+    @abstractmethod
+    async def claim(self, thread_id: str) -> Claim:
+        """Raises `ThreadConflict` at once if a live process has the thread."""
+
+    @abstractmethod
+    async def records(self, thread_id: str) -> Sequence[str]:
+        """The thread's records, or none if there is no such thread."""
+
+    @abstractmethod
+    async def threads(self) -> list[ThreadInfo]:
+        """Every thread, the latest first."""
+
+    @abstractmethod
+    async def delete(self, thread_id: str) -> bool:
+        """Whether there was such a thread. Raises `ThreadConflict` if it is running."""
+
+    async def read(self, thread_id: str) -> Thread:
+        """The thread's prompts, with their items, transitions, spending and endings."""
+        records = await self.records(thread_id)
+        if not records:
+            raise CheckpointError(f"There is no thread {thread_id!r}.")
+        return Thread(records)
+
+
+def require_thread_id(thread_id: object) -> None:
+    if not (
+        isinstance(thread_id, str)
+        and 0 < len(thread_id) <= MAX_THREAD_ID
+        and thread_id.isprintable()
+    ):
+        raise UsageError(
+            f"thread_id must be a string of 1 to {MAX_THREAD_ID} printable characters."
+        )
+
+
+def in_use(thread_id: str) -> ThreadConflict:
+    return ThreadConflict(
+        f"The thread {thread_id!r} is being run by someone else. Try again later."
+    )
+
+
+def moved_on(thread_id: str) -> ThreadConflict:
+    return ThreadConflict(f"Someone else has written to the thread {thread_id!r}.")
+
+
+@dataclass(slots=True)
+class _Kept:
+    records: list[str] = field(default_factory=list)
+    status: ThreadStatus = "running"
+    updated: float = 0
+
+
+class MemoryCheckpointer(Checkpointer):
+    """Threads for as long as this object lives, in the same format as any other store."""
+
+    def __init__(self) -> None:
+        self._threads: dict[str, _Kept] = {}
+        self._claimed: set[str] = set()
+        self._lock = threading.Lock()
+
+    async def claim(self, thread_id: str) -> Claim:
+        with self._lock:
+            if thread_id in self._claimed:
+                raise in_use(thread_id)
+            self._claimed.add(thread_id)
+        return _MemoryClaim(self, thread_id, await self.records(thread_id))
+
+    async def records(self, thread_id: str) -> Sequence[str]:
+        return list(self._threads.get(thread_id, _Kept()).records)
+
+    async def threads(self) -> list[ThreadInfo]:
+        found = []
+        for name, kept in list(self._threads.items()):
+            died = kept.status == "running" and name not in self._claimed
+            status = "interrupted" if died else kept.status
+            found.append(ThreadInfo(name, status, len(kept.records), kept.updated))
+        return sorted(found, key=lambda info: -info.updated)
+
+    async def delete(self, thread_id: str) -> bool:
+        with self._lock:
+            if thread_id in self._claimed:
+                raise in_use(thread_id)
+            return self._threads.pop(thread_id, None) is not None
+
+
+class _MemoryClaim(Claim):
+    def __init__(self, store: MemoryCheckpointer, thread_id: str, records: Sequence[str]) -> None:
+        self._store, self._thread_id, self.records = store, thread_id, records
+
+    async def append(self, position: int, records: Sequence[str], status: ThreadStatus) -> None:
+        kept = self._store._threads.get(self._thread_id, _Kept())
+        if len(kept.records) != position:
+            raise moved_on(self._thread_id)
+        kept.records += records
+        kept.status, kept.updated = status, time.time()
+        self._store._threads[self._thread_id] = kept
+
+    async def release(self) -> None:
+        self._store._claimed.discard(self._thread_id)

@@ -1,0 +1,218 @@
+"""Values, messages and errors as JSON and back. Loading imports nothing and runs nothing."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, astuple
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from haltwise.budgets.errors import RunError, UsageError
+from haltwise.budgets.usage import TokenUsage
+from haltwise.engine.content import content_items
+from haltwise.engine.resolver import RANKS
+from haltwise.providers.items import (
+    AssistantMessage,
+    Document,
+    Image,
+    Message,
+    Native,
+    Part,
+    Text,
+    ToolCall,
+    ToolResult,
+    UserMessage,
+)
+from haltwise.states.errors import OutcomeUnknown, RunCancelled, ThreadConflict, ToolRetry
+
+Json = dict[str, Any]
+
+_SCALARS = (str, int, bool, type(None))
+_PARTS: dict[str, type[Text | Image | Document]] = {
+    "text": Text,
+    "image": Image,
+    "document": Document,
+}
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (*RANKS, OutcomeUnknown, ThreadConflict, RunCancelled, ToolRetry)
+}
+_ERROR_FIELDS = (
+    *("budget", "guardrail", "reason", "tool", "node"),
+    *("kind", "retryable", "status", "retry_after", "billed"),
+)
+
+
+class Unstorable(ValueError):
+    """The message says what is wrong with the value."""
+
+
+class StoredError(Exception):
+    """Stands for an exception of the user's own that came back from the store."""
+
+    def __init__(self, message: str, stored_type: str = "Exception") -> None:
+        super().__init__(message)
+        self.stored_type = stored_type
+
+
+# Values.
+
+
+def adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        return _adapter(kind)
+    except TypeError:  # An unhashable annotation.
+        return _adapter.__wrapped__(kind)
+
+
+@lru_cache(maxsize=512)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    try:
+        return TypeAdapter(kind)
+    except PydanticUserError:
+        return TypeAdapter(Any)
+
+
+def dump_value(value: Any, kind: Any, exact: bool) -> Json:
+    """`kind` is the declared type. An `exact` value must come back equal, or it is refused."""
+    if type(value) in _SCALARS:
+        return {"value": value}
+    if isinstance(value, str) and not isinstance(kind, type):
+        return {"value": str.__str__(value)}
+    if items := content_items(value):
+        parts = [
+            dump_part(each) if isinstance(each, Part) else dump_message(each) for each in items
+        ]
+        return {"items": parts} if isinstance(value, list | tuple) else {"item": parts[0]}
+    loose = None
+    for tried in (kind, Any) if kind is not Any else (Any,):
+        try:
+            data = adapter(tried).dump_python(value, mode="json", by_alias=True, warnings="error")
+            record = {"value": data} if tried is Any else {"value": data, "typed": True}
+            loose = {"value": data}
+            if (tried is Any and not exact) or load_value(record, kind) == value:
+                return record
+        except (ValueError, TypeError, RecursionError):
+            continue
+    what = type(value).__name__
+    if loose is None:
+        raise Unstorable(f"{what} has no JSON form")
+    raise Unstorable(
+        f"{what} would not come back from JSON as it is; annotate it as the return type"
+    )
+
+
+def load_value(record: Json, kind: Any) -> Any:
+    if "item" in record:
+        return _load_item(record["item"])
+    if "items" in record:
+        return [_load_item(each) for each in record["items"]]
+    if record.get("typed"):
+        return adapter(kind).validate_json(json.dumps(record["value"]))
+    return record["value"]
+
+
+def plain_copy(value: Any) -> Any:
+    """A copy of `value` if it is made only of JSON's own types, and otherwise None."""
+    try:
+        copy = json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return copy if repr(copy) == repr(value) else None
+
+
+def validated(value: Any, kind: Any, what: str, storable: bool) -> Any:
+    try:
+        value = adapter(kind).validate_python(value)
+        if storable:
+            dump_value(value, kind, True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{what} is not a valid {error.title}: {problem['msg']}.") from None
+    except Unstorable as error:
+        raise UsageError(f"{what} cannot be stored: {error}.") from None
+    return value
+
+
+# Messages.
+
+
+def dump_part(part: Part) -> Json:
+    fields = {name: value for name, value in asdict(part).items() if value is not None}
+    return {"part": type(part).__name__.lower(), **fields}
+
+
+def _load_item(data: Json) -> Any:
+    if "part" not in data:
+        return load_message(data)
+    return _PARTS[data["part"]](**{name: value for name, value in data.items() if name != "part"})
+
+
+def dump_message(message: Message) -> Json:
+    if isinstance(message, UserMessage):
+        content = message.content
+        return {"user": content if isinstance(content, str) else [dump_part(p) for p in content]}
+    if isinstance(message, AssistantMessage):
+        data: Json = {"assistant": message.text}
+        if message.calls:
+            data["calls"] = [[call.id, call.name, call.arguments] for call in message.calls]
+        if message.native:
+            data["native"] = [message.native.origin, message.native.data]
+        return data
+    if not isinstance(message, ToolResult):
+        raise TypeError(f"{type(message).__name__} is not a message")
+    data = {"result": message.call_id, "content": message.content}
+    if message.is_error:
+        data["error"] = True
+    if message.media:
+        data["media"] = [dump_part(part) for part in message.media]
+    return data
+
+
+def load_message(data: Json) -> Message:
+    if "user" in data:
+        content = data["user"]
+        return UserMessage(content if isinstance(content, str) else tuple(map(_load_item, content)))
+    if "assistant" in data:
+        calls = tuple(ToolCall(*map(_text, call)) for call in data.get("calls", ()))
+        native = Native(*data["native"]) if "native" in data else None
+        return AssistantMessage(_text(data["assistant"]), calls, native)
+    media = tuple(map(_load_item, data.get("media", ())))
+    return ToolResult(_text(data["result"]), _text(data["content"]), "error" in data, media)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"found {type(value).__name__} where text belongs")
+    return value
+
+
+# Errors.
+
+
+def dump_error(error: BaseException) -> Json:
+    data: Json = {
+        "type": getattr(error, "stored_type", type(error).__name__),
+        "message": str(error),
+    }
+    known = next((kind for kind in type(error).__mro__ if _ERRORS.get(kind.__name__) is kind), None)
+    if known:
+        data.update({name: vars(error)[name] for name in _ERROR_FIELDS if name in vars(error)})
+        data.update(type=known.__name__, ours=True)
+        if usage := vars(error).get("usage"):
+            data["usage"] = astuple(usage)
+    return data
+
+
+def load_error(data: Json) -> Exception:
+    if not data.get("ours"):
+        return StoredError(data["message"], _text(data["type"]))
+    kind = _ERRORS[data["type"]]
+    error: Exception = Exception.__new__(kind, data["message"])
+    if isinstance(error, RunError):
+        vars(error).update({name: data[name] for name in _ERROR_FIELDS if name in data})
+    if "kind" in data:
+        vars(error)["usage"] = TokenUsage(*data["usage"]) if "usage" in data else None
+    return error

@@ -1,0 +1,185 @@
+"""What the core asks of a driver, and what a driver reports back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from haltwise.budgets.errors import UsageError, describe
+from haltwise.engine.interrupts import Interrupt
+from haltwise.providers.errors import LLMError, ModelError
+from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
+from haltwise.states.callback import Callback
+from haltwise.states.guardrail import Guardrail
+from haltwise.states.tool import Tool
+
+if TYPE_CHECKING:
+    from haltwise.budgets.ledger import Charge
+    from haltwise.engine.frame import Frame
+
+
+@dataclass(slots=True)
+class Returned:
+    """An `LLMResponse`, a function's result, None for a `Wait`, or a human's decision."""
+
+    value: Any = None
+
+
+@dataclass(slots=True)
+class Raised:
+    error: BaseException
+
+
+@dataclass(slots=True)
+class Suspended:
+    """A tool unwound to wait for a human. The core makes this of whatever the tool then did."""
+
+    interrupts: tuple[Interrupt, ...]
+
+
+class Cut(Enum):
+    """The ways in which an effect ends with no result."""
+
+    TIMED_OUT = "timed_out"
+    INTERRUPTED = "interrupted"
+    """It was under way, and was cancelled because the core asked."""
+    SKIPPED = "skipped"
+    """It never began."""
+    LOST = "lost"
+    """It began, and whoever was performing it died."""
+
+
+Outcome = Returned | Raised | Suspended | Cut
+
+WITHHELD: Any = type("Withheld", (), {"__repr__": lambda _: "<withheld>"})()
+"""In a replay: the value of an outcome that a guardrail kept out of the journal."""
+
+
+class Effect:
+    """Something to do. Its `id` is the same in every replay.
+
+    Attributes:
+        timeout: Seconds after which the driver must give up and report `Cut.TIMED_OUT`.
+        gated: It may begin only when the journal, up to its start, is stored.
+        cancelled: The core wants it ended: the driver reports `Cut.INTERRUPTED` once it has.
+    """
+
+    id: str
+    frame: Frame
+    then: Callable[[Outcome], None]
+    name = ""
+    timeout: float | None = None
+    gated = True
+    started = False
+    cancelled = False
+    returns: Any = Any
+    """The type that its value is stored as."""
+    exact = False
+    """Its value goes on to other code, so it must come back from the store unchanged."""
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.frame.path
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.id!r}, {self.name!r})"
+
+
+class CallModel(Effect):
+    """Send `request` to `llm`. If `stream`, hand each piece of text to `on_text`."""
+
+    llm: LLM
+    request: LLMRequest
+    stream: bool
+    on_text: Callable[[str], None]
+    reservation: Callable[[], Charge]
+
+    def vet(self, outcome: Outcome) -> Outcome:
+        """Whatever a model did becomes an `LLMResponse` or a `ModelError`."""
+        if isinstance(outcome, Returned) and not isinstance(outcome.value, LLMResponse):
+            message = f"{self.name} returned {type(outcome.value).__name__}, not an LLMResponse."
+            return Raised(LLMError(message, kind="protocol"))
+        if isinstance(outcome, Raised) and not isinstance(outcome.error, ModelError):
+            raised = outcome.error
+            error = LLMError(
+                f"{self.name} raised {describe(raised)}", billed=not isinstance(raised, UsageError)
+            )
+            error.__cause__ = raised
+            return Raised(error)
+        return outcome
+
+
+class RunCode(Effect):
+    """Call the user's function."""
+
+    callback: Callback
+    value: Any = None
+    """The one value that a node, guardrail or hook is given."""
+
+    def bind(self) -> Callable[[], Any]:
+        """The call with its arguments and `RunContext` filled in, ready for another thread."""
+        fn, arguments = self.callback.fn, self.callback.arguments(self.frame.context, self.value)
+        return lambda: fn(*arguments)
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.frame.idempotency_key
+
+
+class RunTool(RunCode):
+    tool: Tool
+    arguments: Mapping[str, Any]
+
+    def bind(self) -> Callable[[], Any]:
+        fn, named = self.callback.fn, self.arguments
+        first = (self.frame.context(),) if self.callback.takes_ctx else ()
+        return lambda: fn(*first, **named)
+
+
+class RunNode(RunCode):
+    """A graph's function."""
+
+    exact = True
+
+
+class RunHook(RunCode):
+    """An `on_handoff`. What it returns is dropped."""
+
+
+class RunGuardrail(RunCode):
+    guardrail: Guardrail
+    gated = False
+
+
+class RunHandler(RunCode):
+    """One of `error_handlers`."""
+
+    exact = True
+
+
+class Wait(Effect):
+    """Report `Returned()` once the run's clock reads `until`."""
+
+    gated = False
+
+    def __init__(self, until: float) -> None:
+        self.until = until
+
+
+class Deadline(Wait):
+    """A `Wait` in the background, for a time limit. It keeps no run from pausing or ending."""
+
+
+class Ask(Effect):
+    """Put `interrupt` to a human. Drivers leave it open, and the run pauses."""
+
+    interrupt: Interrupt
+    exact = True
+
+
+class AwaitBudget(Effect):
+    """Wait for requests in flight to settle. The core ends it itself, once `ready()`."""
+
+    ready: Callable[[], bool]

@@ -1,0 +1,141 @@
+"""What a run reports as it goes.
+
+An event's `path` names its machine: the root's name, then each node, branch, item index, member
+or tool call (`name[n]`) on the way down.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from haltwise.budgets.errors import RunError
+from haltwise.budgets.usage import LedgerEntry
+from haltwise.engine.interrupts import Interrupt
+from haltwise.engine.items import RunItem, ToolStatus
+from haltwise.states.until import SwarmTurn
+
+Status = Literal["completed", "paused", "failed", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    path: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TransitionEvent(Event):
+    """A row was taken, `at` seconds into the run.
+
+    Attributes:
+        machine: The agent, graph or swarm whose table has the row.
+        row: Its place in the user's `table`, if it is one of theirs.
+    """
+
+    machine: str
+    source: str
+    event: str
+    to: str
+    at: float
+    guard: str | None = None
+    row: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TextDeltaEvent(Event):
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunItemEvent(Event):
+    item: RunItem
+
+
+@dataclass(frozen=True, slots=True)
+class MachineStartEvent(Event):
+    kind: Literal["agent", "graph", "swarm", "fan"]
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class MachineEndEvent(Event):
+    """A machine that was stopped from outside, with no error of its own, is "cancelled"."""
+
+    status: Status
+    error: RunError | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestEvent(Event):
+    """A model request has been settled on the ledger."""
+
+    entry: LedgerEntry
+
+
+@dataclass(frozen=True, slots=True)
+class RetryEvent(Event):
+    """A failed request will be sent again after `delay` seconds, to `model`."""
+
+    error: RunError
+    delay: float
+    model: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolStartEvent(Event):
+    tool: str
+    call_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolEndEvent(Event):
+    tool: str
+    call_id: str
+    status: ToolStatus
+
+
+@dataclass(frozen=True, slots=True)
+class InterruptEvent(Event):
+    interrupt: Interrupt
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStartEvent(Event):
+    node: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeEndEvent(Event):
+    """`output` is None where an output guardrail further out has yet to see it."""
+
+    node: str
+    output: Any
+    error: RunError | None
+
+
+@dataclass(frozen=True, slots=True)
+class SwarmTurnStartEvent(Event):
+    member: str
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class SwarmTurnEndEvent(Event):
+    """`turn` is None if it failed, or an output guardrail further out has yet to see it."""
+
+    member: str
+    number: int
+    turn: SwarmTurn | None
+
+
+@dataclass(frozen=True, slots=True)
+class SwarmHandoffEvent(Event):
+    source: str
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class SwarmTurnInterruptEvent(Event):
+    member: str
+    number: int
+    interrupts: tuple[Interrupt, ...]

@@ -1,0 +1,96 @@
+"""What a run produces: one `RunItem` for each message, tool call, tool result and handoff."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
+
+ToolStatus = Literal[
+    "ok",  # It returned.
+    "failed",  # Its code raised.
+    "retry",  # It raised ToolRetry.
+    "invalid",  # The arguments did not fit.
+    "unavailable",  # The state does not list it, or it is used up or disabled.
+    "rejected",  # A human said no.
+    "blocked",  # A guardrail did not allow the call or its result.
+    "not_run",  # The run stopped or moved on first.
+    "unknown",  # It was cut off, and may have had its effect.
+]
+
+
+@dataclass(frozen=True, slots=True)
+class MessageItem:
+    agent: str
+    message: UserMessage | AssistantMessage
+
+    @property
+    def role(self) -> Literal["user", "assistant"]:
+        return "user" if isinstance(self.message, UserMessage) else "assistant"
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallItem:
+    agent: str
+    call: ToolCall
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResultItem:
+    """`result` is what the model got, and `output` all that the tool returned.
+
+    `nested` holds the items of an agent that ran as this tool.
+    """
+
+    agent: str
+    call: ToolCall
+    status: ToolStatus
+    result: ToolResult
+    output: Any = None
+    nested: tuple[RunItem, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.call.name
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffItem:
+    agent: str
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffFailedItem:
+    agent: str
+    target: str
+    reason: str
+
+
+RunItem = MessageItem | ToolCallItem | ToolResultItem | HandoffItem | HandoffFailedItem
+
+
+def items_of(agent: str, messages: Iterable[Message]) -> Iterator[RunItem]:
+    """The items of a valid history."""
+    calls: dict[str, ToolCall] = {}
+    for message in messages:
+        if isinstance(message, ToolResult):
+            status: ToolStatus = "failed" if message.is_error else "ok"
+            yield ToolResultItem(agent, calls[message.call_id], status, message, message.content)
+            continue
+        made = message.calls if isinstance(message, AssistantMessage) else ()
+        if message.text or not made:
+            yield MessageItem(agent, message)
+        for call in made:
+            calls[call.id] = call
+            yield ToolCallItem(agent, call)

@@ -1,0 +1,244 @@
+"""Starting and resuming episodes. To resume is to feed the journal's outcomes to a new core."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from pydantic import ValidationError
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.usage import TokenUsage
+from haltwise.engine.call import Call
+from haltwise.engine.codec import Json, load_error, load_value
+from haltwise.engine.content import digest, text_of
+from haltwise.engine.core import Core
+from haltwise.engine.effects import Ask, AwaitBudget, CallModel, Cut, Effect
+from haltwise.engine.episode import Episode
+from haltwise.engine.frame import Frame, Sinks
+from haltwise.engine.journal import Journal, changed
+from haltwise.engine.memory import FRESH
+from haltwise.engine.model_step import ModelStep
+from haltwise.engine.options import Options
+from haltwise.engine.records import Shared, load_charge, load_outcome
+from haltwise.engine.thread import Thread, reading
+from haltwise.states.definition import Definition
+from haltwise.states.errors import CallbackError, CheckpointError, RunCancelled, ThreadConflict
+
+
+def begin(
+    target: Definition,
+    prompt: Any,
+    options: Options,
+    thread: Thread | None,
+    *,
+    durable: bool,
+    run_id: str | None = None,
+) -> Episode:
+    """A new prompt, not yet started. With a `thread`, which may be empty, it has a journal."""
+    core = _core(run_id or os.urandom(16).hex(), thread, durable)
+    if thread and thread.prompts:
+        _require_same(target, thread)
+        last = thread.prompts[-1]
+        if last.status == "paused":
+            waiting = ", ".join(each.id for each in last.interrupts)
+            raise ThreadConflict(
+                f"The thread is paused on {waiting}. Answer with Runner.aresume first."
+            )
+        if last.status == "interrupted":
+            raise ThreadConflict(
+                "The thread was cut off in mid-run. Finish it with Runner.aresume first."
+            )
+    return Episode(core, target, prompt, options, thread.carry() if thread else FRESH)
+
+
+def load(target: Definition, options: Options, thread: Thread, *, durable: bool) -> Episode:
+    """The thread's last prompt, brought to where its journal ends."""
+    if not thread.prompts:
+        raise CheckpointError(
+            "There is no such thread to resume. Check the thread_id and the store."
+        )
+    _require_same(target, thread)
+    last = thread.prompts[-1]
+    with reading():
+        start, budget = last.records[0], dict(last.records[0]["budget"])
+        if "cost_budget" in budget:
+            budget["cost_budget"] = Decimal(budget["cost_budget"])
+        options = replace(options, max_turns=start["max_turns"], budget=BudgetConfig(**budget))
+        core = _core(str(start["run"]), thread, durable)
+        assert core.journal
+        with _typed("the input"):
+            prompt = "" if "withheld" in start else load_value(start["prompt"], target.input_type)
+    episode = Episode(core, target, prompt, options, thread.carry(before_last=True))
+    with reading():
+        core.journal.records, core.journal.taken = list(last.records), len(last.records)
+        shared: Shared = core.journal.shared
+        _replay(episode, [shared.expand(r) for r in last.records if r["t"] != "summary"])
+    if last.status == "paused" and episode.interrupts != last.interrupts:
+        raise changed("what it is waiting for, or a call's arguments, would now be different")
+    return episode
+
+
+def recover(episode: Episode) -> None:
+    """Whoever was performing the effects under way is gone. Charge them, and say that they are."""
+    core = episode.core
+    if core.journal and episode.host is None:
+        unsettled: dict[str, Json] = {}
+        for record in map(Shared().expand, core.journal.records):
+            if record["t"] == "charge":
+                unsettled.pop(record["id"], None)
+            elif record["t"] == "begin" and "used" in record:
+                unsettled[record["id"]] = record
+        for record in unsettled.values():
+            lost = {**record, "t": "charge", "estimated": True, "error": "lost"}
+            core.journal.charged(lost["id"], load_charge(lost, lost["by"]))
+            _apply(episode, lost, {})
+    for effect in [each for each in episode.pending.values() if each.started]:
+        core.step(effect, Cut.LOST, core.now)
+    core.catch_up()
+
+
+def join(
+    host: Call, target: Definition, prompt: Any, options: Options, sinks: Sinks, streaming: bool
+) -> Episode:
+    """Start a run from inside `host`'s code, or find the one that it had started before a pause."""
+    if host.stopping:
+        raise RunCancelled(f"The run around {host.name} is stopping, so nothing new starts.")
+    outer, guests = host.episode.options, host.guests
+    options.override = options.override or outer.override
+    options.context = outer.context if options.context is None else options.context
+    name = guests.name(digest(target.name + text_of(prompt, lambda value: type(value).__name__)))
+    known = guests.episodes.get(name)
+    episode = known or Episode(
+        host.core, target, prompt, options, FRESH, host, f"{host.key}.{name}."
+    )
+    episode.options = options
+    episode.listen(sinks, streaming)
+    if known is None:
+        if name in guests.records:
+            with reading():
+                _replay(episode, guests.records.pop(name))
+        else:
+            episode.start()
+        guests.episodes[name] = episode
+        host.spawned = episode.machine.rank = host.spawned + 1
+        recover(episode)
+    open_ids = {each.id for each in episode.interrupts}
+    episode.answer({asked: said for asked, said in guests.decisions.items() if asked in open_ids})
+    return episode
+
+
+def _core(run_id: str, thread: Thread | None, durable: bool) -> Core:
+    core = Core(run_id, Journal() if thread else None, durable)
+    if core.journal and thread:
+        core.journal.core, core.journal.drawn = core, thread.outline
+    return core
+
+
+def _require_same(target: Definition, thread: Thread) -> None:
+    if (name := thread.prompts[-1].target) != target.name:
+        raise CheckpointError(f"The thread belongs to {name!r}, not to {target.name!r}.")
+
+
+def _replay(episode: Episode, records: Sequence[Json]) -> None:
+    core, now = episode.core, episode.core.now
+    # The scopes above a nested run have had its spending already, from the journal.
+    above = [(s, s.turns, s.tool_calls) for s in episode.scope.chain] if episode.scope else []
+    billed: dict[str, TokenUsage] = {}
+    core.replaying = True
+    try:
+        for record in records:
+            core.now = record.get("at", core.now)
+            _apply(episode, record, billed)
+    finally:
+        core.replaying, core.now = False, max(now, core.now)
+        for scope, turns, tool_calls in above:
+            scope.turns, scope.tool_calls = turns, tool_calls
+    episode.ready.clear()
+    for effect in list(episode.pending.values()):
+        if not (effect.started or isinstance(effect, Ask | AwaitBudget)):
+            episode.ready.append(effect)
+        if isinstance(effect, ModelStep):
+            try:
+                effect.restore()
+            except CallbackError as error:
+                episode.fail(error)
+
+
+def _apply(episode: Episode, record: Json, billed: dict[str, TokenUsage]) -> None:
+    core, kind = episode.core, record["t"]
+    assert core.journal
+    core.journal.expected = record
+    own, _, rest = record["id"].removeprefix(episode.key).partition(".")
+    if rest:
+        _set_aside(episode, _call(episode, episode.key + own), rest.partition(".")[0], record)
+    elif kind == "stop":
+        frame: Frame = episode.machine
+        if own != "0":
+            frame = list(_call(episode, record["id"]).lineage())[record["up"]]
+        error: Any = record["error"] and load_error(record["error"])
+        episode.cancelled = episode.cancelled or error is None
+        core.stop(frame, error, hard=record["hard"])
+    elif own == "0":
+        episode.start()
+    elif kind == "charge":
+        request, charge = _effect(episode, record), load_charge(record, record["by"])
+        assert isinstance(request, ModelStep)
+        request.settle(None, None, sent=False)
+        request.frame.scope.record(charge, below=episode.scope)
+        if not charge.estimated:
+            billed[request.id] = charge.used
+    elif kind == "begin":
+        core.begin(_effect(episode, record))
+    else:
+        effect = _effect(episode, record)
+        with _typed(f"the result of {effect.name}"):
+            outcome = load_outcome(effect, record, billed.pop(effect.id, None))
+        core.step(effect, outcome, core.now)
+
+
+def _set_aside(episode: Episode, call: Call, name: str, record: Json) -> None:
+    """Only the code that started a nested run knows its definition, so its steps wait for that."""
+    call.guests.records.setdefault(name, []).append(record)
+    if record["t"] == "charge":
+        call.guest_scope().record(load_charge(record, record["by"]), below=episode.scope)
+    elif "spent" in record:
+        call.guest_scope().spend(*record["spent"])
+
+
+def _call(episode: Episode, key: str) -> Call:
+    if key not in episode.calls:
+        raise changed("a tool or node that started a run of its own is no longer called there")
+    return episode.calls[key]
+
+
+def _effect(episode: Episode, record: Json) -> Effect:
+    effect = episode.pending.get(record["id"])
+    if record["t"] == "step" and effect:
+        answered = any(name in record for name in ("approved", "rejected", "answer"))
+        if isinstance(effect, Ask) == answered or "withheld" in record:
+            return effect
+    elif effect and not isinstance(effect, Ask):
+        name = None if isinstance(effect, CallModel) else effect.name
+        if record.get("name") == name:
+            return effect
+    was = record.get("name") or ("a model request" if "used" in record else "another step")
+    now = "a model request" if isinstance(effect, CallModel) else effect and effect.name
+    asks = "an approval of " if isinstance(effect, Ask) else ""
+    raise changed(f"where the journal has {was}, there is now {asks}{now or 'nothing'}")
+
+
+@contextmanager
+def _typed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise changed(
+            f"{what} is no longer a valid {error.title} ({place}: {problem['msg']})"
+        ) from None

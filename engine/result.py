@@ -1,0 +1,84 @@
+"""What a run gives back, however it ended."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic
+
+from haltwise.budgets.errors import RunError
+from haltwise.budgets.ledger import Charge
+from haltwise.budgets.usage import LedgerEntry, Usage
+from haltwise.engine.events import Status, TransitionEvent
+from haltwise.engine.interrupts import Interrupt
+from haltwise.engine.items import RunItem
+from haltwise.providers.items import LLMInputContentItem, Message
+from haltwise.states.agent import Agent, OutputT
+from haltwise.states.table import Edge
+from haltwise.states.until import Until
+
+Move = tuple[tuple[str, ...], str, Edge, float]
+"""A row taken: the machine's path, the table's name, the edge and the time."""
+
+
+def transition(move: Move) -> TransitionEvent:
+    path, table, edge, at = move
+    return TransitionEvent(
+        path, table, edge.source, edge.event, edge.to, at, edge.guard, edge.number
+    )
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RunResult(Generic[OutputT]):
+    """
+    Attributes:
+        final_output: None unless the run completed.
+        new_items: What this prompt led to.
+        conversation_history: The thread's earlier items, the prompt, and `new_items`.
+        state: The agent's table state, the graph's last node or the swarm's last member.
+        error: The winning cause of a failed run.
+        errors: Every cause, ranked, and then those that were handled.
+        outputs: A graph's latest output of each node.
+        usage_by: A graph's usage for each node that reached a model, or a swarm's for each member.
+        stopped_by: The part of a swarm's `until` that ended it.
+    """
+
+    status: Status
+    final_output: OutputT
+    new_items: list[RunItem]
+    conversation_history: list[RunItem]
+    last_agent: Agent[Any] | None
+    state: str | None
+    usage: Usage
+    interrupts: list[Interrupt]
+    error: RunError | None
+    errors: list[RunError]
+    outputs: Mapping[str, Any]
+    usage_by: Mapping[str, Usage]
+    stopped_by: Until | None
+    thread_id: str | None = None
+
+    _messages: Sequence[Message]
+    _moves: Sequence[Move]
+    _charges: Sequence[Charge]
+    _resume: Any = field(default=None, init=False)
+    """What `Runner.aresume` needs to go on from this pause."""
+
+    @cached_property
+    def transitions(self) -> list[TransitionEvent]:
+        """Each row taken. Runs that a tool's code started have theirs in their own results."""
+        return [transition(move) for move in self._moves]
+
+    @cached_property
+    def ledger(self) -> list[LedgerEntry]:
+        """One entry for each request under this run."""
+        return [charge.entry() for charge in self._charges]
+
+    def to_input_list(self) -> list[LLMInputContentItem]:
+        """The history as the model last saw it. Append a message to make the next prompt."""
+        return list(self._messages)
+
+    def __repr__(self) -> str:
+        ending = f"error={self.error!r}" if self.error else f"final_output={self.final_output!r}"
+        return f"RunResult({self.status}, {ending}, state={self.state!r}, turns={self.usage.turns})"

@@ -1,0 +1,98 @@
+"""A model that says what the test tells it to."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from haltwise.budgets.price import Price
+from haltwise.budgets.usage import TokenUsage
+from haltwise.providers.errors import LLMError
+from haltwise.providers.items import ToolCall
+from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText, refuse_inside_user_code
+from haltwise.states.tool import ToolLike, tool_name
+
+Reply = str | ToolCall | Sequence[str | ToolCall] | LLMResponse | BaseException
+
+_KEPT = 1000
+_USAGE = TokenUsage(10, 5)
+
+
+def call(tool: ToolLike | str, /, **arguments: Any) -> ToolCall:
+    """A tool call for a script. The engine gives it an id."""
+    return ToolCall("", tool_name(tool), to_json(arguments).decode())
+
+
+class ScriptedLLM(LLM):
+    """Gives the replies of a list in order, or what a sync or async function of the request gives.
+
+    A reply is a string, a `call(...)`, a list of those, an exception to raise, or a whole
+    `LLMResponse`. A stream gets the text word by word.
+
+    Attributes:
+        usage: What each reply reports, with its output held to the request's cap.
+        requests: The requests that it got, up to the last thousand or so.
+    """
+
+    def __init__(
+        self,
+        script: Sequence[Reply] | Callable[[LLMRequest], Reply | Awaitable[Reply]],
+        *,
+        usage: TokenUsage = _USAGE,
+        price: Price | None = None,
+    ) -> None:
+        self._script = [script] if isinstance(script, str) else script
+        self._price, self._given = price, 0
+        self.usage = usage
+        self.requests: list[LLMRequest] = []
+
+    @property
+    def price(self) -> Price | None:
+        return self._price
+
+    async def acomplete(self, request: LLMRequest) -> LLMResponse:
+        refuse_inside_user_code(self)
+        self.requests.append(request)
+        if len(self.requests) > 2 * _KEPT:
+            del self.requests[:-_KEPT]
+        self._given += 1
+        reply: Any
+        if callable(self._script):
+            reply = self._script(request)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        elif self._given <= len(self._script):
+            reply = self._script[self._given - 1]
+        else:
+            message = (
+                f"The script has {len(self._script)} replies, and this is request {self._given}."
+            )
+            raise LLMError(message, kind="bad_request")
+        return self._respond(reply, request.max_output_tokens)
+
+    def _respond(self, reply: Reply, cap: int | None) -> LLMResponse:
+        if isinstance(reply, BaseException):
+            raise reply
+        if isinstance(reply, LLMResponse):
+            return reply
+        parts = (reply,) if isinstance(reply, str | ToolCall) else reply
+        if not isinstance(parts, list | tuple) or not all(
+            isinstance(p, str | ToolCall) for p in parts
+        ):
+            raise TypeError(
+                f"A scripted reply is text, call(...) or a list of those, not {reply!r}."
+            )
+        text = "".join([part for part in parts if isinstance(part, str)])
+        calls = tuple([part for part in parts if isinstance(part, ToolCall)])
+        if cap is not None and cap < self.usage.output_tokens:
+            return LLMResponse(text, calls, TokenUsage(self.usage.input_tokens, cap), "length")
+        return LLMResponse(text, calls, self.usage, "tool_calls" if calls else "end")
+
+    async def astream(self, request: LLMRequest, on_text: OnText) -> LLMResponse:
+        response = await self.acomplete(request)
+        for word in re.findall(r"\s*\S+|\s+", response.text):
+            await on_text(word)
+        return response

@@ -1,0 +1,77 @@
+"""The user's functions, inspected once when they are declared."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from haltwise.budgets.errors import UsageError
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True, slots=True)
+class Callback:
+    """A function that takes `arity` values, after a `RunContext` if `takes_ctx`."""
+
+    fn: Callable[..., Any]
+    name: str
+    takes_ctx: bool
+    arity: int
+    is_async: bool
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any], role: str, *, pure: bool = False) -> Callback:
+        """Wrap a function of at most one value. The step function calls `pure` ones itself."""
+        if not callable(fn):
+            raise UsageError(f"{role} must be a function, not {fn!r}.")
+        name = name_of(fn)
+        if pure and is_async(fn):
+            raise UsageError(
+                f"{role} {name} is async. It must be a plain function that decides at once; "
+                "do the waiting in a tool or node."
+            )
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except ValueError:  # Builtins such as bool have no signature.
+            return cls(fn, name, False, 1, False)
+        slots = [each for each in parameters if each.kind in _POSITIONAL]
+        required = sum(each.default is each.empty for each in slots)
+        takes_ctx = bool(slots) and (is_context(slots[0]) or required == 2)
+        if required > 2 or any(
+            each.kind is each.KEYWORD_ONLY and each.default is each.empty for each in parameters
+        ):
+            raise UsageError(f"{role} {name} must take (value) or (ctx, value).")
+        variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        return cls(fn, name, takes_ctx, int(variadic or len(slots) > takes_ctx), is_async(fn))
+
+    @classmethod
+    def of_context(cls, fn: Callable[..., Any], role: str) -> Callback:
+        """Wrap a pure function of the `RunContext`, whatever it calls its parameter."""
+        made = cls.of(fn, role, pure=True)
+        if made.takes_ctx and made.arity:
+            raise UsageError(f"{role} {made.name} must take only (ctx).")
+        return replace(made, takes_ctx=made.takes_ctx or bool(made.arity), arity=0)
+
+    def arguments(self, context: Callable[[], object], value: object) -> tuple[object, ...]:
+        values = (value,) if self.arity else ()
+        return (context(), *values) if self.takes_ctx else values
+
+
+def is_context(parameter: inspect.Parameter) -> bool:
+    if parameter.annotation is parameter.empty:
+        return parameter.name == "ctx"
+    return "RunContext" in str(parameter.annotation)
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__name__", type(fn).__name__)

@@ -1,0 +1,47 @@
+"""What the user's functions can see of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from haltwise.budgets.errors import RunError, UsageError
+from haltwise.budgets.usage import Usage
+
+ContextT = TypeVar("ContextT", covariant=True, default=Any)
+
+
+@dataclass(frozen=True, slots=True)
+class RunContext(Generic[ContextT]):
+    """The optional first argument of tools, guardrails, `when` and graph functions.
+
+    Attributes:
+        context: The user's own object. It never reaches the model or a store.
+        state: The agent's table state, the graph's node or the swarm's member.
+        usage: What the whole run had used when the function was called.
+        idempotency_key: In a tool or node: unique to this call, and the same when it is run again.
+        outputs: The latest output of each node of the nearest graph.
+        error: In a node that an `ERROR` row led to: the error.
+    """
+
+    context: ContextT
+    state: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    idempotency_key: str = ""
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    error: RunError | None = None
+    path: tuple[str, ...] = ()
+    _ask: Callable[[str], Any] | None = field(default=None, repr=False)
+
+    def ask(self, question: str) -> Any:
+        """Pause the run with `question`, and return the value of the `Answer`.
+
+        The tool or node is entered again from its top, so it must be `idempotent`. A `Reject`
+        raises `ToolRetry` with its reason.
+        """
+        if self._ask is None:
+            raise UsageError("ctx.ask works only in a tool or a graph's function.")
+        return self._ask(question)

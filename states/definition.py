@@ -1,0 +1,46 @@
+"""What agents, graphs and swarms have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+from haltwise.states.guardrail import Guards
+from haltwise.states.table import Table
+
+
+class Definition(ABC):
+    """Something that compiles to a table, and that `Runner` can run."""
+
+    name: str
+    guards: Guards
+
+    @property
+    @abstractmethod
+    def compiled(self) -> Table:
+        """The table that the engine executes."""
+
+    @abstractmethod
+    def parts(self) -> list[Definition]:
+        """The definitions that this one runs or hands off to."""
+
+    @property
+    def input_type(self) -> Any:
+        """The type that its input is stored as, where that is not text or input items."""
+        return Any
+
+    @cached_property
+    def reach(self) -> tuple[Definition, ...]:
+        """This definition and, once each, all that it can lead to."""
+        found: dict[Definition, None] = {}
+        todo: list[Definition] = [self]
+        while todo:
+            definition = todo.pop()
+            if definition not in found:
+                found[definition] = None
+                todo += reversed(definition.parts())
+        return tuple(found)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"

@@ -1,0 +1,94 @@
+"""Guardrails and their verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from haltwise.budgets.config import require_amount
+from haltwise.budgets.errors import UsageError
+from haltwise.providers.items import Message, UserMessage
+from haltwise.states.callback import Callback
+from haltwise.states.names import as_tuple
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    allowed: bool
+    reason: str | None = None
+
+    @classmethod
+    def allow(cls) -> Verdict:
+        return cls(True)
+
+    @classmethod
+    def trip(cls, reason: str) -> Verdict:
+        """Block. The reason goes into the error and the store, so do not quote what was blocked."""
+        return cls(False, reason)
+
+
+class Prompt(str):
+    """What an input guardrail gets: the text of the user's messages, with all `messages` too."""
+
+    __slots__ = ("messages",)
+    messages: Sequence[Message]
+
+    @classmethod
+    def of(cls, messages: Sequence[Message]) -> Prompt:
+        prompt = cls("\n".join(each.text for each in messages if isinstance(each, UserMessage)))
+        prompt.messages = messages
+        return prompt
+
+
+GuardrailFunction = Callable[..., Verdict | Awaitable[Verdict]]
+
+
+@dataclass(frozen=True, slots=True)
+class Guardrail:
+    """A function of the prompt, output or call that returns a `Verdict`, with its options.
+
+    Attributes:
+        run_in_parallel: For an agent's input: let the first model request overlap it.
+        timeout: Seconds. One that takes longer blocks.
+        hold_text: For output: False streams text before the verdict, blocked or not.
+    """
+
+    fn: GuardrailFunction
+    run_in_parallel: bool = False
+    timeout: float | None = 30
+    _: KW_ONLY
+    hold_text: bool = True
+    callback: Callback = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        require_amount("A guardrail's timeout", self.timeout)
+        callback = Callback.of(self.fn, "A guardrail")
+        if callback.takes_ctx and not callback.arity:
+            raise UsageError(f"The guardrail {callback.name} must take (value) or (ctx, value).")
+        object.__setattr__(self, "callback", callback)
+
+    @property
+    def name(self) -> str:
+        return self.callback.name
+
+
+Guardrails = Sequence[Guardrail | GuardrailFunction]
+
+
+@dataclass(frozen=True, slots=True)
+class Guards:
+    """The guardrails of a tool, agent, graph or swarm."""
+
+    input: tuple[Guardrail, ...]
+    output: tuple[Guardrail, ...]
+
+    @classmethod
+    def of(cls, owner: Any) -> Guards:
+        """Freeze the owner's `input_guardrails` and `output_guardrails`, and wrap them."""
+        sides = []
+        for side in ("input_guardrails", "output_guardrails"):
+            given = as_tuple(side, getattr(owner, side))
+            object.__setattr__(owner, side, given)
+            sides.append(tuple(g if isinstance(g, Guardrail) else Guardrail(g) for g in given))
+        return cls(*sides)

@@ -1,0 +1,227 @@
+"""An agent, checked and compiled once: what each state offers, and the table between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from haltwise.budgets.errors import UsageError
+from haltwise.providers.config import DEFAULT_CONFIG, LLMConfig
+from haltwise.providers.llm import LLM, Schema
+from haltwise.providers.names import resolve_llm
+from haltwise.states.agent import Agent, Handoff, HandoffLike, State
+from haltwise.states.callback import Callback
+from haltwise.states.names import require_distinct, suggest
+from haltwise.states.row import DONE, EXHAUSTED, REPLY, Row, Signal, ToolEvent
+from haltwise.states.run_table import PHASES, place, refine
+from haltwise.states.schema import Shape, output_shape
+from haltwise.states.table import Table
+from haltwise.states.tool import FunctionTool, Tool, ToolLike, tool_name
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """One state with the agent's own settings merged in. A plain agent has one, named None.
+
+    Attributes:
+        moving: The tools that have a row here. A call to one runs alone.
+        limited: Some tool here can be used up or disabled.
+    """
+
+    name: str | None
+    instructions: tuple[str | Callback, ...]
+    tools: Mapping[str, Tool]
+    declared_handoffs: tuple[Handoff, ...]
+    llm: LLM | None
+    config: LLMConfig
+    output_type: Any
+    output: Shape | None
+    max_turns: int | None
+    can_reply: bool
+    next_prompt: str | None
+    moving: frozenset[str]
+    limited: bool
+
+    @cached_property
+    def handoffs(self) -> Mapping[str, Handoff]:
+        """By tool name. Late, because a target may be a function that cannot be called yet."""
+        names = [handoff.schema.name for handoff in self.declared_handoffs]
+        where = "An agent" if self.name is None else f"The state {self.name!r}"
+        require_distinct(where, "tools or handoffs", [*self.tools, *names])
+        return dict(zip(names, self.declared_handoffs, strict=True))
+
+    @cached_property
+    def fixed_instructions(self) -> str | None:
+        """The whole text, unless there is none or a function supplies part of it."""
+        parts = [part for part in self.instructions if isinstance(part, str)]
+        return "\n\n".join(parts) if parts and len(parts) == len(self.instructions) else None
+
+    @cached_property
+    def schemas(self) -> tuple[Schema, ...]:
+        tools = (tool.shape.schema for tool in self.tools.values())
+        return (*tools, *(handoff.schema for handoff in self.handoffs.values()))
+
+
+class Plan:
+    """Building one refuses a bad agent. `peers` are the handoffs that a swarm gives a member."""
+
+    def __init__(self, agent: Agent[Any], peers: Sequence[Handoff] = ()) -> None:
+        self.agent = agent
+        self.tools: dict[str, Tool] = {}
+        self._where = f"Agent {agent.name!r}"
+        self._shapes: dict[int, Shape] = {}
+        self._handoffs: dict[int, Handoff] = {}
+        require_distinct(self._where, "states", (state.name for state in agent.states))
+        if agent.table and not agent.states:
+            raise UsageError(f"{self._where} has a table but no states. Add states=[State(...)].")
+
+        common = self._tools(agent.tools)
+        self._states = {state.name: state for state in agent.states}
+        self._listed = {state.name: common | self._tools(state.tools) for state in agent.states}
+        self._moving: dict[str, set[str]] = {name: set() for name in self._states}
+        self._rows = [(row, self._event(row)) for row in agent.table]
+        self._llm = self._model(agent.llm)
+        self._peers = tuple(peers)
+        stages = [self._stage(state, self._listed[state.name]) for state in agent.states]
+        stages = stages or [self._stage(None, common)]
+        self.stages = {stage.name: stage for stage in stages}
+        self.first = stages[0]
+        self.handoffs = (*self._handoffs.values(), *peers)
+        for stage in stages:
+            if all(isinstance(each.target, Agent) for each in stage.declared_handoffs):
+                _ = stage.handoffs  # A clash of names shows now wherever it can.
+
+    @cached_property
+    def table(self) -> Table:
+        can_reply = {name: stage.can_reply for name, stage in self.stages.items()}
+        return refine(self.agent.name, can_reply, self._rows, self._row_handoff)
+
+    @cached_property
+    def stage_at(self) -> Mapping[str, Stage]:
+        """The stage that each of the table's states, but `done`, belongs to."""
+        return {place(name, at): stage for name, stage in self.stages.items() for at in PHASES}
+
+    @cached_property
+    def answering(self) -> frozenset[str]:
+        """The tools whose result a row can make the output."""
+        events = (event.partition(":") for row, event in self._rows if row.to is DONE)
+        return frozenset(name for kind, _, name in events if kind == "returned")
+
+    @cached_property
+    def team(self) -> Mapping[str, Agent[Any]]:
+        """Every agent that handoffs can make active, by the name under which threads store it."""
+        team, todo = {self.agent.name: self.agent}, [self]
+        while todo:
+            plan = todo.pop()
+            for stage in plan.stages.values():
+                _ = stage.handoffs
+            for target in (handoff.agent for handoff in plan.handoffs):
+                if target.name not in team:
+                    team[target.name] = target
+                    todo.append(target.plan)
+                elif team[target.name] is not target:
+                    raise UsageError(
+                        f"{self._where} can hand off to two agents named {target.name!r}. "
+                        "Rename one."
+                    )
+        return team
+
+    def _stage(self, state: State[Any] | None, tools: dict[str, Tool]) -> Stage:
+        agent, own = self.agent, state or State("plain")
+        if own.next_prompt is not None and own.next_prompt not in self._states:
+            raise UsageError(
+                f"{self._where}: next_prompt of {own.name!r} is {own.next_prompt!r}, which is not "
+                f"a state. {suggest(own.next_prompt, self._states)}"
+            )
+        config = own.llm_config or agent.llm_config or DEFAULT_CONFIG
+        if not isinstance(config, LLMConfig):
+            raise UsageError(f"{self._where}: llm_config must be an LLMConfig, not {config!r}.")
+        output_type = own.output_type or agent.output_type or str
+        if output_type is not str and id(output_type) not in self._shapes:
+            self._shapes[id(output_type)] = output_shape(output_type, agent.phrases.output_tool)
+        handoffs = dict.fromkeys(map(self._handoff, (*agent.handoffs, *own.handoffs)))
+        return Stage(
+            name=state.name if state else None,
+            instructions=tuple(
+                text if isinstance(text, str) else Callback.of_context(text, "instructions")
+                for text in (agent.instructions, own.instructions)
+                if text
+            ),
+            tools=tools,
+            declared_handoffs=(*handoffs, *self._peers),
+            llm=self._model(own.llm) or self._llm,
+            config=config,
+            output_type=output_type,
+            output=self._shapes.get(id(output_type)) if own.can_reply else None,
+            max_turns=own.max_turns,
+            can_reply=own.can_reply,
+            next_prompt=own.next_prompt,
+            moving=frozenset(self._moving[own.name] if state else ()),
+            limited=any(t.max_calls or t.max_retries is not None for t in tools.values()),
+        )
+
+    def _model(self, llm: LLM | str | None) -> LLM | None:
+        if llm is None or isinstance(llm, LLM):
+            return llm
+        if not isinstance(llm, str):
+            raise UsageError(f"{self._where}: llm must be an LLM or its name, not {llm!r}.")
+        return resolve_llm(llm)
+
+    def _tools(self, given: Sequence[ToolLike]) -> dict[str, Tool]:
+        tools = {}
+        for each in given:
+            known = self.tools.get(tool_name(each))
+            if known is None:
+                known = each if isinstance(each, FunctionTool) else FunctionTool(each)
+            elif each is not known and (isinstance(each, FunctionTool) or each != known.fn):
+                raise UsageError(f"{self._where} has two tools named {known.name!r}. Rename one.")
+            tools[known.name] = self.tools[known.name] = known
+        return tools
+
+    def _handoff(self, given: HandoffLike) -> Handoff:
+        if id(given) not in self._handoffs:
+            self._handoffs[id(given)] = given if isinstance(given, Handoff) else Handoff(given)
+        return self._handoffs[id(given)]
+
+    def _row_handoff(self, row: Row) -> Handoff | None:
+        return None if isinstance(row.to, str | Signal) else self._handoff(row.to)
+
+    def _event(self, row: Row) -> str:
+        """Check a row, and give the name of its event."""
+
+        def refuse(problem: str) -> UsageError:
+            return UsageError(f"{self._where}, {row!r}: {problem}")
+
+        for name in (row.source, row.to):
+            if isinstance(name, str) and name not in self._states:
+                raise refuse(f"{name!r} is not a state. {suggest(name, self._states)}")
+        if isinstance(row.to, Signal) and row.to is not DONE:
+            raise refuse("a row goes to a state, an agent or DONE.")
+        if isinstance(row.to, FunctionTool | State):
+            raise refuse("a row goes to a state's name, an agent or DONE.")
+        if row.delay is not None:
+            raise refuse("delay is for the rows of a graph.")
+        self._row_handoff(row)
+        state = self._states[row.source]
+        if row.on is REPLY and not state.can_reply:
+            raise refuse(f"{state.name!r} has can_reply=False, so it has no REPLY.")
+        if row.on is EXHAUSTED and state.max_turns is None:
+            raise refuse(f"{state.name!r} is never exhausted. Give it max_turns.")
+        if isinstance(row.on, Signal):
+            if row.on not in (REPLY, EXHAUSTED):
+                raise refuse("an agent's events are a tool, failed, rejected, REPLY or EXHAUSTED.")
+            return row.on.name.lower()
+
+        event = row.on if isinstance(row.on, ToolEvent) else ToolEvent("returned", row.on)
+        listed, name = self._listed[row.source], tool_name(event.tool)
+        # A row may name the plain function of a tool that was wrapped under another name.
+        if name not in listed:
+            name = next((tool.name for tool in listed.values() if tool.fn == event.tool), name)
+        if name in self.tools and name not in listed:
+            raise refuse(f"{state.name!r} does not list {name!r}. Add it to that state's tools.")
+        if name not in listed:
+            raise refuse(f"{name!r} is not a tool. {suggest(name, self.tools)}")
+        self._moving[row.source].add(name)
+        return f"{event.kind}:{name}"

@@ -1,0 +1,137 @@
+"""Swarms: tables whose states are members."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from haltwise.budgets.config import require_count
+from haltwise.budgets.errors import UsageError
+from haltwise.states.agent import Agent, Handoff
+from haltwise.states.callback import Callback
+from haltwise.states.definition import Definition
+from haltwise.states.graph import RESERVED
+from haltwise.states.guardrail import Guardrails, Guards
+from haltwise.states.names import as_tuple, require_distinct, require_name, suggest
+from haltwise.states.plan import Plan
+from haltwise.states.run_table import ENDINGS
+from haltwise.states.table import Edge, Table
+from haltwise.states.until import MemberReplied, ToolSucceeded, Until
+
+
+@dataclass(frozen=True, slots=True)
+class SwarmConfig:
+    """`max_handoffs` counts every change of member, and `max_turns` every model step."""
+
+    max_handoffs: int = 20
+    max_turns: int = 100
+
+    def __post_init__(self) -> None:
+        require_count("max_handoffs", self.max_handoffs, 0, optional=False)
+        require_count("max_turns", self.max_turns, optional=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Swarm(Definition):
+    """Agents that take turns at one task. The first member starts.
+
+    Attributes:
+        policy: "handoff": members pass the turn on themselves. If none declares a handoff to
+            another, each can hand off to all the others. "round_robin": in order. Or a plain
+            function from the `SwarmTurn`s so far to the next member or its name.
+        until: When to stop. With none, a reply ends the swarm.
+        history: "shared": a member sees the others' replies as labelled user messages.
+            "own": it sees the prompt, its own turns, and what a handoff to it passed.
+    """
+
+    name: str
+    _: KW_ONLY
+    members: Sequence[Agent[Any]]
+    policy: Literal["handoff", "round_robin"] | Callable[..., Agent[Any] | str] = "handoff"
+    until: Until | None = None
+    config: SwarmConfig = field(default_factory=SwarmConfig)
+    history: Literal["shared", "own"] = "shared"
+    input_guardrails: Guardrails = ()
+    output_guardrails: Guardrails = ()
+
+    selector: Callback | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        require_name("A swarm", self.name)
+        where, policy = f"Swarm {self.name!r}", self.policy
+        members = as_tuple("members", self.members, Agent)
+        names = [member.name for member in members]
+        require_distinct(where, "members", names)
+        if not members:
+            raise UsageError(f"{where} needs at least one member.")
+        if clash := set(names).intersection(RESERVED):
+            raise UsageError(f"{where}: {min(clash)!r} is one of the machine's states. Rename it.")
+        if isinstance(policy, str) and policy not in ("handoff", "round_robin"):
+            raise UsageError(f'{where}: policy is "handoff", "round_robin" or a function.')
+        if self.history not in ("shared", "own"):
+            raise UsageError(f'{where}: history is "shared" or "own", not {self.history!r}.')
+        if not isinstance(self.until, Until | None):
+            raise UsageError(f"{where}: until takes a condition. Wrap a function in Predicate().")
+        for leaf in self.until.leaves() if self.until else ():
+            if isinstance(leaf, MemberReplied) and leaf.member not in names:
+                raise UsageError(
+                    f"{where}: {leaf!r} names no member. {suggest(leaf.member, names)}"
+                )
+        vars(self).update(
+            members=members,
+            guards=Guards.of(self),
+            selector=None if isinstance(policy, str) else Callback.of(policy, "policy", pure=True),
+        )
+
+    @cached_property
+    def plans(self) -> Mapping[str, Plan]:
+        """Each member as it runs here. Late, because handoff targets may be functions."""
+        wired = any(h.agent in self.members for m in self.members for h in m.plan.handoffs)
+        plans = {member.name: member.plan for member in self.members}
+        if self.policy == "handoff" and not wired:
+            ways = [Handoff(member) for member in self.members]
+            for member in self.members:
+                plans[member.name] = Plan(member, [w for w in ways if w.target is not member])
+        agents = {agent: None for plan in plans.values() for agent in plan.team.values()}
+        require_distinct(f"Swarm {self.name!r}", "agents", (agent.name for agent in agents))
+        tools = {name for agent in agents for name in agent.plan.tools}
+        for leaf in self.until.leaves() if self.until else ():
+            if isinstance(leaf, ToolSucceeded) and leaf.tool not in tools:
+                raise UsageError(
+                    f"Swarm {self.name!r}: no member has {leaf.tool!r}. {suggest(leaf.tool, tools)}"
+                )
+        return plans
+
+    @cached_property
+    def compiled(self) -> Table:
+        """A member's turn spends at least one `turn`, so staying with it is bounded too."""
+        names = list(self.plans)
+        # A thread's next prompt goes to the member who was active.
+        edges = [Edge("guardrail_in", f"next:{name}", name, ("member_turn",)) for name in names]
+        for name in names:
+            edges.append(Edge(name, "until", "guardrail_out"))
+            for to in self._successors(name):
+                spends = ("member_turn",) if to == name else ("member_turn", "handoff")
+                edges.append(Edge(name, f"next:{to}", to, spends))
+        return Table.of(self.name, ("guardrail_in", *names, "guardrail_out"), (*edges, *ENDINGS))
+
+    def parts(self) -> list[Definition]:
+        return [plan.agent for plan in self.plans.values()]
+
+    def after(self, name: str) -> str:
+        """Who follows a reply by `name`, unless a selector decides."""
+        names = list(self.plans)
+        return names[(names.index(name) + 1) % len(names)] if self.policy != "handoff" else name
+
+    def _successors(self, name: str) -> list[str]:
+        reached, todo = set(), [self.plans[name]]
+        while todo:  # An agent outside the swarm, in a member's turn, may hand off to a member.
+            for target in (handoff.agent for handoff in todo.pop().handoffs):
+                if target.name not in reached and target.name not in self.plans:
+                    todo.append(target.plan)
+                reached.add(target.name)
+        if self.until is not None:
+            reached.update(self.plans if self.selector else [self.after(name)])
+        return [member for member in self.plans if member in reached]
