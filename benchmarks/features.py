@@ -6,6 +6,9 @@ To add one, write a function under `@feature(title, *sizes)` that checks its ans
 
 import functools
 import itertools
+import statistics
+import sys
+import time
 from decimal import Decimal
 from typing import Any
 
@@ -84,42 +87,39 @@ def blocking_http(bench: Bench, turns: int) -> Sample:
     return _time_blocking(bench, bench.contender.remote(bench.url()), turns)
 
 
-class Guard:
-    """A guardrail that allows everything, in both kinds, and counts its verdicts."""
+async def _time_guardrails(bench: Bench, count: int, *, sync: bool) -> Sample:
+    from haltwise import Verdict
 
-    def __init__(self) -> None:
-        from haltwise import Verdict
+    verdicts = itertools.count()
 
-        self.allow = Verdict.allow
-        self.verdicts = itertools.count()
+    def new_guardrail() -> Any:
+        def plain(value: object) -> Verdict:
+            next(verdicts)
+            return Verdict.allow()
 
-    def plain(self, value: object) -> Any:
-        next(self.verdicts)
-        return self.allow()
+        async def awaited(value: object) -> Verdict:
+            return plain(value)
 
-    async def awaited(self, value: object) -> Any:
-        return self.plain(value)
+        return plain if sync else awaited
 
-
-async def _time_guardrails(bench: Bench, guard: Guard, function: Any, count: int) -> Sample:
-    side = [function] * (count // 2)
+    side = [new_guardrail() for _ in range(count // 2)]
     model = bench.contender.local()
     agent = bench.contender.agent(model, input_guardrails=side, output_guardrails=side)
     await bench.converse(agent, 0, 1)
     for run in (laps := bench.laps()):
         await bench.converse(agent, run, 1)
-    script.expect(next(guard.verdicts), (laps.count + 1) * count)
+    script.expect(next(verdicts), (laps.count + 1) * count)
     return laps.cpu_per("guardrail", count)
 
 
 @feature("{} async guardrails, half on each side of one turn", 2, 20)
 async def guardrails_async(bench: Bench, count: int) -> Sample:
-    return await _time_guardrails(bench, guard := Guard(), guard.awaited, count)
+    return await _time_guardrails(bench, count, sync=False)
 
 
 @feature("{} sync guardrails, half on each side of one turn", 2, 20)
 async def guardrails_sync(bench: Bench, count: int) -> Sample:
-    return await _time_guardrails(bench, guard := Guard(), guard.plain, count)
+    return await _time_guardrails(bench, count, sync=True)
 
 
 @feature("A cost budget, {} turns", 10, 100)
@@ -230,6 +230,36 @@ async def map_items(bench: Bench, count: int) -> Sample:
     return await time_graph(bench, graph, wanted, count)
 
 
+@feature("Resume from a store in memory, paused after {} turns", 50, 500)
+async def resume(bench: Bench, turns: int) -> Sample:
+    """A run pauses at its last call. Only the resume, which replays all before it, is timed."""
+    from haltwise import Approve, MemoryCheckpointer, Runner, function_tool
+
+    tool = function_tool(script.step, requires_approval=lambda use: use.arguments["left"] == 1)
+    agent = bench.contender.agent(bench.contender.local(), tool)
+    store, resuming = MemoryCheckpointer(), []
+    for run in bench.laps():
+        thread = {"checkpointer": store, "thread_id": f"thread-{run}"}
+        paused = await Runner.arun(agent, script.prompt(run, turns), max_turns=turns, **thread)
+        (interrupt,) = paused.interrupts
+        start = time.process_time()
+        result = await Runner.aresume(agent, answers={interrupt.id: Approve()}, **thread)
+        resuming.append(time.process_time() - start)
+        script.expect(result.final_output, script.answer(run, turns))
+    return {"µs CPU/stored turn": statistics.fmean(resuming) * 1e6 / turns}
+
+
+@feature("`ScriptedLLM`, {} turns", 10, 100)
+async def scripted(bench: Bench, turns: int) -> Sample:
+    from haltwise.testing import ScriptedLLM, call
+
+    def play(request: Any) -> Any:
+        reply = script.reply(request.messages[-1].content)
+        return reply if isinstance(reply, str) else call("step", **reply[1])
+
+    return await bench.time_turns(bench.contender.agent(ScriptedLLM(play), script.step), turns)
+
+
 @feature("{} in-process runs at once, 3 turns", 1_000, 10_000, ceiling=1_000, steady=True)
 async def at_once(bench: Bench, runs: int) -> Sample:
     """The peak of the whole process, interpreter and imports included."""
@@ -243,14 +273,18 @@ async def at_once(bench: Bench, runs: int) -> Sample:
     return {"MB at the peak": resident_kb(peak=True) * 1.024 / 1000, **laps.cpu_per("run", runs)}
 
 
-@feature("{} in-process runs in a row, 2 turns", 10_000, 100_000, ceiling=512, steady=True)
+@feature("{} in-process runs in a row, 2 turns", 10_000, 100_000, ceiling=3_000, steady=True)
 async def in_a_row(bench: Bench, runs: int) -> Sample:
-    """The ceiling is less than one leaked pointer for each of 100,000 runs."""
+    """A heap drifts by a megabyte or two with no leak. The ceiling is 31 bytes a run at 100,000."""
     agent = bench.contender.agent(bench.contender.local(), script.step)
     for run in range(1_000):
         await bench.converse(agent, run, 2)
-    before = resident_kb()
+    resident, blocks = resident_kb(), sys.getallocatedblocks()
     for _ in (laps := bench.laps(seconds=0)):
         for run in range(runs):
             await bench.converse(agent, run, 2)
-    return {"KB of growth": resident_kb() - before, **laps.cpu_per("run", runs)}
+    return {
+        "KB of growth": resident_kb() - resident,
+        "more live Python blocks": sys.getallocatedblocks() - blocks,
+        **laps.cpu_per("run", runs),
+    }

@@ -5,10 +5,7 @@ import itertools
 import json
 
 from benchmarks import script
-from haltwise import LLM, Agent, OpenAIChat, Runner
-from haltwise.budgets.usage import TokenUsage
-from haltwise.providers.items import ToolCall
-from haltwise.providers.llm import LLMResponse
+from haltwise import LLM, Agent, LLMResponse, OpenAIChat, Runner, TokenUsage, ToolCall
 
 
 def respond(text="", *, call=None):
