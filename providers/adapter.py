@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import anyio
 from pydantic_core import from_json
@@ -19,6 +19,7 @@ from haltwise.budgets.price import Price
 from haltwise.budgets.prices import find_price
 from haltwise.providers.endpoint import Endpoint, locate, parse_url
 from haltwise.providers.errors import LLMError
+from haltwise.providers.extra_body import extend, output_cap
 from haltwise.providers.failures import rejection
 from haltwise.providers.history import History
 from haltwise.providers.items import AssistantMessage, Message, ToolResult, UserMessage
@@ -31,7 +32,7 @@ from haltwise.providers.llm import (
     refuse_inside_user_code,
 )
 from haltwise.providers.sse import EventReader
-from haltwise.providers.transport import Pool, Response, shared_pool
+from haltwise.providers.transport import Pool, Response, hangs_up, shared_pool
 from haltwise.providers.vendors import VENDORS, vendor_named
 from haltwise.providers.wire import Json, Piece, Reply, dump, replay, unsendable
 
@@ -47,10 +48,6 @@ MAX_SILENCE = 600.0
 _MAX_ERROR_BYTES = 65_536
 _MAX_ERROR_LENGTH = 1000
 _END_OF_STREAM_WAIT = 0.25
-
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
-_COPIES = ("n", "best_of", "n_cmpl")
-_OWNED = ("model", "messages", "input", "tools", "stream")
 
 
 class HTTPAdapter(LLM):
@@ -237,10 +234,8 @@ class HTTPAdapter(LLM):
         fields = self._fields(request, output, stream)
         if tools:
             fields |= self._tool_fields(request, request.must_call or output_tool is not None)
-        cap = request.max_output_tokens or request.config.max_output_tokens
-        if request.config.extra_body:
-            cap = _extend(fields, request.config.extra_body, cap)
-        self._set_cap(fields, cap)
+        extend(fields, request.config.extra_body)
+        self._set_cap(fields, output_cap(request))
         parts = [dump({name: value for name, value in fields.items() if value is not None})[:-1]]
         if tools:
             parts += (b',"tools":[', b",".join(map(self._encoded_tool, tools)), b"]")
@@ -314,22 +309,6 @@ class HTTPAdapter(LLM):
         return result
 
 
-def _extend(fields: Json, extra: Mapping[str, Any], cap: int | None) -> int | None:
-    """Add `extra` to `fields`, and return the cap, which `extra` can lower but never raise."""
-    for name, value in extra.items():
-        if name in _OWNED or (name in _COPIES and value not in (1, None)):
-            raise unsendable(f"extra_body may not set {name!r}: budgets and tables rely on it.")
-        if name in _CAPS:
-            if isinstance(value, int) and value > 0:
-                cap = min(value, cap or value)
-        elif isinstance(value, Mapping):
-            own = fields.get(name)
-            fields[name] = {**own, **value} if isinstance(own, dict) else dict(value)
-        else:
-            fields[name] = value
-    return cap
-
-
 async def _read_whole(response: Response, limit: int) -> bytes:
     chunks, size = [], 0
     while not response.ended:
@@ -363,7 +342,7 @@ async def _read_events(response: Response, reply: Reply, on_text: OnText | None)
                 await on_text(text)
     if not reply.complete:
         raise LLMError("the stream ended before the reply did.", kind="connection")
-    if not response.ended:
+    if not response.ended and not hangs_up(response.headers):
         # The connection can be used again only once the body's end has been read.
         with anyio.move_on_after(_END_OF_STREAM_WAIT), suppress(LLMError):
             await _read_whole(response, _MAX_ERROR_BYTES)

@@ -6,7 +6,7 @@ from importlib import import_module
 
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.llm import LLM
-from haltwise.providers.vendors import vendor_named
+from haltwise.providers.vendors import VENDORS, vendor_named
 
 _RESPONSES = {"openai-responses": None, "azure-responses": "azure"}
 
@@ -22,7 +22,8 @@ def resolve_llm(name: str) -> LLM:
         return local
     if not colon or not model.strip():
         guess = "anthropic" if name.startswith("claude") else "openai"
-        example = f"{provider}:<model>" if colon else f"{guess}:{name or '<model>'}"
+        lacks_model = colon or provider in VENDORS
+        example = f"{provider}:<model>" if lacks_model else f"{guess}:{name or '<model>'}"
         raise UsageError(f"Name a model as 'provider:model', such as {example!r}, not {name!r}.")
     if provider in _RESPONSES:
         from haltwise.providers.responses import OpenAIResponses

@@ -7,6 +7,7 @@ from typing import Any
 
 from haltwise.providers.adapter import HTTPAdapter
 from haltwise.providers.chat import described
+from haltwise.providers.extra_body import output_cap
 from haltwise.providers.failures import interruption
 from haltwise.providers.items import Image, Part, Text, ToolCall, ToolResult, UserMessage
 from haltwise.providers.llm import LLMRequest, Schema
@@ -105,7 +106,8 @@ class OpenAIResponses(HTTPAdapter):
         return items
 
     def _reply(self, request: LLMRequest) -> ResponsesReply:
-        return ResponsesReply(structured=request.output is not None)
+        cap = output_cap(request) if self._endpoint.vendor.hides_length else None
+        return ResponsesReply(cap, structured=request.output is not None)
 
 
 def _said(text: str, fields: Json) -> Json:
@@ -127,9 +129,13 @@ def _part(part: Part) -> Json:
 
 
 class ResponsesReply(Reply):
-    """Commentary counts as text, except in a `structured` reply, whose JSON it would break."""
+    """A reply that reaches `cap` is truncated, whatever its status says.
 
-    def __init__(self, *, structured: bool) -> None:
+    Commentary counts as text, except in a `structured` reply, whose JSON it would break.
+    """
+
+    def __init__(self, cap: int | None, *, structured: bool) -> None:
+        self._cap = cap
         self._structured = structured
         self._muted = False
         self._items: list[Json] = []
@@ -149,6 +155,8 @@ class ResponsesReply(Reply):
         if status == "incomplete":
             reason = (body.get("incomplete_details") or {}).get("reason")
             self.stop = "refusal" if reason == "content_filter" else "length"
+        elif self._cap and self.usage and self.usage.output_tokens >= self._cap:
+            self.stop = "length"
         # An item's `done` event holds the encrypted content that the server will take back.
         done = {item["id"]: item for item in self._items if item.get("type") == "reasoning"}
         output = body["output"] if not self._items else body.get("output") or self._items

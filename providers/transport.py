@@ -54,7 +54,14 @@ class Pool(Protocol):
     async def aclose(self) -> None: ...
 
 
-def unreachable(cause: Exception) -> LLMError:
+def hangs_up(headers: Mapping[str, str]) -> bool:
+    """llama.cpp offers to keep a stream's connection, and then closes it under the next request."""
+    return headers.get("server") == "llama.cpp" and "stream" in headers.get("content-type", "")
+
+
+def unreachable(cause: BaseException) -> LLMError:
+    while not str(cause) and (deeper := cause.__cause__ or cause.__context__):
+        cause = deeper
     # A certificate that is not trusted now will not be trusted on a second try.
     lasting = "CERTIFICATE_VERIFY_FAILED" in str(cause)
     problem = f"could not connect: {str(cause) or type(cause).__name__}"

@@ -6,13 +6,22 @@ import asyncio
 from collections.abc import Mapping
 from io import BytesIO
 from ssl import SSLContext
+from typing import Self
 
 import aiohttp
+from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError
 from anyio.lowlevel import cancel_shielded_checkpoint
 
 from haltwise.providers.errors import LLMError
-from haltwise.providers.transport import CONNECT_TIMEOUT, KEEP_ALIVE, dropped, silent, unreachable
+from haltwise.providers.transport import (
+    CONNECT_TIMEOUT,
+    KEEP_ALIVE,
+    dropped,
+    hangs_up,
+    silent,
+    unreachable,
+)
 
 _FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 _BAD_ROUTE = (aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
@@ -27,6 +36,7 @@ class AiohttpPool:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls or True),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy,
+            response_class=_Response,
         )
 
     async def post(
@@ -53,25 +63,43 @@ class AiohttpPool:
         await self._session.close()
 
 
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Connection) -> Self:
+        protocol = connection.protocol
+        await super().start(connection)
+        if protocol is not None and hangs_up(self.headers):
+            # A reply that came all at once has already given its connection back.
+            (protocol.force_close if self.connection else protocol.close)()
+        return self
+
+
 class AiohttpResponse:
-    __slots__ = ("_response", "_silence", "headers", "status")
+    __slots__ = ("_error", "_response", "_silence", "headers", "status")
 
     def __init__(self, response: aiohttp.ClientResponse, silence: float) -> None:
         self._response = response
         self._silence = silence
+        self._error: LLMError | None = None
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
 
     @property
     def ended(self) -> bool:
-        return self._response.content.at_eof()
+        return self._error is None and self._response.content.at_eof()
 
     async def read(self) -> bytes:
-        try:
-            return await self._response.content.readany()
-        except _FAILURES as cause:
-            error = _failure(cause, self._silence)
-        raise error
+        content = self._response.content
+        if self._error is None:
+            try:
+                return await content.readany()
+            except _FAILURES as cause:
+                self._error = _failure(cause, self._silence)
+            # aiohttp reports a failure ahead of the bytes that came before it, which may hold
+            # the reply's end or the server's own error.
+            content.set_exception(None)  # type: ignore[arg-type]
+            if earlier := content.read_nowait():
+                return earlier
+        raise self._error
 
     async def aclose(self) -> None:
         if self._response.content.is_eof():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from http.cookiejar import DefaultCookiePolicy
 from ssl import SSLContext
 from typing import Self
@@ -24,6 +25,8 @@ _NEVER_SENT = (
 
 # httpx2's default is too short for a model, so a client that has it has made no choice.
 _UNSET = httpx2.Timeout(5.0)
+
+_MAX_BUFFERED_CHUNKS = 16_384
 
 
 class HttpxPool:
@@ -80,9 +83,17 @@ class HttpxResponse:
         raise error
 
     async def aclose(self) -> None:
+        if self.ended:
+            return
         with anyio.CancelScope(shield=True):
-            await self._chunks.aclose()
             await self._response.aclose()
+            # Closing httpx2's iterator abandons the one inside it, which trio warns of. A
+            # cancellation unwinds both, once the chunks that were already buffered have passed.
+            with anyio.move_on_after(0), suppress(*_FAILURES):
+                for _ in range(_MAX_BUFFERED_CHUNKS):
+                    if not await anext(self._chunks, b""):
+                        break
+            await self._chunks.aclose()
 
 
 def _failure(cause: Exception, silence: float) -> LLMError:

@@ -21,6 +21,7 @@ class Vendor:
         cap: The Chat field for the output cap.
         schema: When it honours an output schema: "always", "alone" (not beside tools), or "never".
         chat_only_schema: Its other protocols ignore an output schema.
+        hides_length: Its Responses protocol may call a reply complete that met its cap.
         strict: It takes `strict` on tools and schemas.
         force: The `tool_choice` that demands a call, if it has one.
         seed: The Chat field for the seed, if it has one.
@@ -45,6 +46,7 @@ class Vendor:
     cap: str = "max_tokens"
     schema: Literal["always", "alone", "never"] = "alone"
     chat_only_schema: bool = False
+    hides_length: bool = False
     strict: bool = False
     force: str | None = "required"
     seed: str | None = "seed"
@@ -156,12 +158,13 @@ _TABLE = (
         "LLAMA_BASE_URL",
         needs_key=False,
         chat_only_schema=True,
+        hides_length=True,
     ),
 )
 
 VENDORS = {vendor.name: vendor for vendor in _TABLE}
 
-COMPATIBLE = Vendor("compatible", needs_key=False)
+COMPATIBLE = Vendor("compatible", needs_key=False, hides_length=True)
 """A server that the table does not know."""
 
 
