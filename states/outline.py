@@ -1,11 +1,191 @@
-"""A definition's tables as JSON values: what diagrams are drawn from, and what a thread stores."""
+"""A definition's tables as JSON values: what diagrams are drawn from, and what a thread stores.
+
+An outline has `machines`, the target's first, which refer to one another by their place in that
+list. An agent's states each repeat the run machine, so those edges stand once, in `loops`. An edge
+that every state has stands once too, from `ANY`. A field that is None or empty is left out.
+"""
 
 from __future__ import annotations
 
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from haltwise.budgets.config import BudgetConfig
+from haltwise.states.agent import Agent, AgentTool
+from haltwise.states.callback import name_of
 from haltwise.states.definition import Definition
+from haltwise.states.graph import Graph
+from haltwise.states.guardrail import Guards
+from haltwise.states.nodes import FAN, Fan, HumanInput, Map, Node
+from haltwise.states.plan import Stage
+from haltwise.states.run_table import PHASES, split
+from haltwise.states.swarm import Swarm
+from haltwise.states.table import ANY, Edge, Table
+from haltwise.states.tool import Tool
+
+Json = dict[str, Any]
+Link = tuple[str, str, str, tuple[str, ...]]
+"""An edge of the engine's own: source, event, destination, and the budgets that it spends."""
+
+_made: WeakKeyDictionary[Definition, Json] = WeakKeyDictionary()
 
 
-def outline(target: Definition) -> dict[str, Any]:
-    return {"name": target.name, "kind": type(target).__name__.lower()}
+def outline(target: Definition) -> Json:
+    """The tables of `target` and of all that it leads to. Callers share it, so do not change it."""
+    if target not in _made:
+        # As a store would give it back, so that the two compare equal.
+        _made[target] = json.loads(json.dumps(_Survey(target).take(), default=str))
+    return _made[target]
+
+
+class _Survey:
+    def __init__(self, target: Definition) -> None:
+        self._found: list[Definition | Fan] = [target]
+        self._places: dict[Definition | Fan, int] = {target: 0}
+        self._loops: dict[tuple[Link, ...], int] = {}
+
+    def take(self) -> Json:
+        machines = [self._machine(each) for each in self._found]  # It grows as it is read.
+        return _present(machines=machines, loops=list(self._loops))
+
+    def _place(self, machine: Definition | Fan) -> int:
+        if machine not in self._places:
+            self._places[machine] = len(self._found)
+            self._found.append(machine)
+        return self._places[machine]
+
+    def _machine(self, machine: Definition | Fan) -> Json:
+        if isinstance(machine, Fan):
+            return self._fan(machine)
+        if isinstance(machine, Agent):
+            own = self._agent(machine)
+        elif isinstance(machine, Swarm):
+            own = self._swarm(machine)
+        else:
+            assert isinstance(machine, Graph)
+            own = self._graph(machine)
+        rows = [self._row(edge) for edge in machine.compiled.edges if edge.row]
+        return _present(name=machine.name, **own, rows=rows, **_guardrails(machine.guards))
+
+    def _row(self, edge: Edge) -> Json:
+        assert edge.row
+        return _present(
+            row=edge.number,
+            source=edge.source,
+            event=edge.event,
+            to=edge.to,
+            spends=edge.spends,
+            when=edge.guard,
+            limit=edge.limit,
+            delay=edge.row.delay,
+            agent=edge.handoff and self._place(edge.handoff.agent),
+        )
+
+    def _agent(self, agent: Agent[Any]) -> Json:
+        loops: dict[str | None, list[Link]] = {name: [] for name in agent.plan.stages}
+        for edge in agent.compiled.edges:
+            if not edge.row:
+                state, phase = split(edge.source)
+                loops[state].append((phase, edge.event, split(edge.to)[1], edge.spends))
+        return {
+            "kind": "agent",
+            "states": [self._stage(each, loops[name]) for name, each in agent.plan.stages.items()],
+            "tools": {name: self._tool(tool) for name, tool in agent.plan.tools.items()},
+        }
+
+    def _stage(self, stage: Stage, loop: Sequence[Link]) -> Json:
+        return _present(
+            name=stage.name,
+            loop=self._loops.setdefault(_folded(loop, len(PHASES)), len(self._loops)),
+            tools=list(stage.tools),
+            handoffs={name: self._place(way.agent) for name, way in stage.handoffs.items()},
+            output=stage.output and name_of(stage.output_type),
+            limits=_present(max_turns=stage.max_turns),
+            next_prompt=stage.next_prompt,
+        )
+
+    def _tool(self, tool: Tool) -> Json:
+        limits = _present(
+            max_calls=tool.max_calls, max_retries=tool.max_retries, timeout=tool.timeout
+        )
+        runs = None
+        if isinstance(tool, AgentTool):
+            runs = self._place(tool.agent)
+            limits |= _present(max_turns=tool.max_turns, **_ceilings(tool.budget))
+        return _present(
+            approval=tool.approval.name if tool.approval else bool(tool.requires_approval) or None,
+            limits=limits,
+            runs=runs,
+            **_guardrails(tool.guards),
+        )
+
+    def _graph(self, graph: Graph) -> Json:
+        return {
+            "kind": "graph",
+            "states": [self._node(name, node) for name, node in graph.steps.items()],
+            "links": _links(graph.compiled),
+            "limits": _present(max_steps=graph.max_steps),
+        }
+
+    def _fan(self, fan: Fan) -> Json:
+        max_items = fan.max_items if isinstance(fan, Map) else None
+        return _present(
+            name=FAN.name,
+            kind="map" if max_items else "parallel",
+            states=[self._node(name, node) for name, node in fan.nodes.items()],
+            links=_links(FAN),
+            limits=_present(max_items=max_items),
+            collects=fan.on_error == "collect" or None,
+        )
+
+    def _node(self, name: str, node: Node) -> Json:
+        target = node.target
+        return _present(
+            name=name,
+            runs=self._place(target) if isinstance(target, Definition | Fan) else None,
+            function=node.function and node.function.name,
+            asks=isinstance(target, HumanInput) or None,
+            limits=_present(
+                max_turns=node.max_turns, timeout=node.timeout, **_ceilings(node.budget)
+            ),
+        )
+
+    def _swarm(self, swarm: Swarm) -> Json:
+        return {
+            "kind": "swarm",
+            "states": [{"name": each.name, "runs": self._place(each)} for each in swarm.members],
+            "links": _links(swarm.compiled),
+            "limits": asdict(swarm.config),
+            "policy": swarm.selector.name if swarm.selector else swarm.policy,
+            "until": swarm.until and repr(swarm.until),
+        }
+
+
+def _links(table: Table) -> tuple[Link, ...]:
+    links = [(e.source, e.event, e.to, e.spends) for e in table.edges if not e.row]
+    return _folded(links, len(table.states) - 1)
+
+
+def _folded(links: Sequence[Link], states: int) -> tuple[Link, ...]:
+    counts = Counter(link[1:] for link in links)
+    everywhere = {rest for rest, count in counts.items() if count == states > 1}
+    return tuple(dict.fromkeys((ANY, *e[1:]) if e[1:] in everywhere else e for e in links))
+
+
+def _guardrails(guards: Guards) -> Json:
+    return {
+        "guardrail_in": [each.name for each in guards.input],
+        "guardrail_out": [each.name for each in guards.output],
+    }
+
+
+def _ceilings(budget: BudgetConfig | None) -> Json:
+    return asdict(budget) if budget else {}
+
+
+def _present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value not in (None, (), [], {})}
