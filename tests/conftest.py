@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.engine.kit import Go, virtual_options
+
 settings.register_profile(
     "quick",
     max_examples=40,
@@ -20,6 +22,17 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "virtual_time: the clock jumps whenever every task waits")
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
+    if request.node.get_closest_marker("virtual_time"):
+        return request.param, virtual_options(request.param)
     return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "streamed"])
+def go(request):
+    return Go(streamed=request.param)

@@ -1,0 +1,544 @@
+"""Random nestings of agents, graphs and swarms, for property tests on the real `Runner`.
+
+`specs()` draws plain data. `World(spec, delays)` builds `world.target` from it, with models, tools,
+nodes and guardrails that write to `world.log`. What each of them does depends only on its input,
+so a second `World` of the same spec can resume the first one's thread. `delays` sets the order of
+completion, and needs virtual time.
+
+Every string that the parts make up is wrapped by `mark`, which tells it from the engine's own.
+"""
+
+import zlib
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
+
+import anyio
+from hypothesis import strategies as st
+
+from haltwise import (
+    DONE,
+    ERROR,
+    EXHAUSTED,
+    LLM,
+    OK,
+    REPLY,
+    Agent,
+    BudgetConfig,
+    Graph,
+    Guardrail,
+    LLMConfig,
+    LLMError,
+    LLMResponse,
+    Map,
+    MemberTurns,
+    Node,
+    Parallel,
+    Phrases,
+    Price,
+    Row,
+    RunContext,
+    RunError,
+    State,
+    Swarm,
+    SwarmConfig,
+    TokenUsage,
+    ToolRetry,
+    Verdict,
+    failed,
+    function_tool,
+)
+from haltwise.testing import call
+from tests.engine.kit import Go
+
+TIMEOUT = 50
+"""Seconds after which a part that hangs is cut off."""
+
+
+@dataclass(frozen=True)
+class GuardSpec:
+    does: str = "allow"
+    parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Guards:
+    input: tuple[GuardSpec, ...] = ()
+    output: tuple[GuardSpec, ...] = ()
+
+
+@dataclass(frozen=True)
+class CodeSpec:
+    """A tool's or node's code. It runs `child` first, and may catch that run's error."""
+
+    does: str = "return"
+    child: Any = None
+    catches: bool = False
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    """`code` may be an agent, which is then nested with `as_tool`."""
+
+    code: Any
+    max_retries: int | None = None
+    max_calls: int | None = None
+    idempotent: bool = False
+    approval: bool = False
+    guards: Guards = Guards()
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """A row is an event's kind, a tool's number, a destination's number and a limit."""
+
+    tools: frozenset[int]
+    can_reply: bool
+    max_turns: int | None
+    rows: tuple[tuple[str, int, int, int | None], ...]
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """A step of `script` is a word, or numbers of things to call. The script repeats."""
+
+    script: tuple[Any, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    states: tuple[StateSpec, ...] = ()
+    handoff: Any = None
+    guards: Guards = Guards()
+    price: tuple[float, float] = (1, 2)
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class FanSpec:
+    """A `Parallel` of `branches` or, with `items`, a `Map` of the first."""
+
+    branches: tuple[Any, ...]
+    items: int | None
+    collect: bool
+    concurrency: int
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    target: Any
+    on_error: str | None = None
+    loops: bool = False
+    max_turns: int | None = None
+    timeout: float | None = None
+    tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    nodes: tuple[NodeSpec, ...]
+    guards: Guards = Guards()
+
+
+@dataclass(frozen=True)
+class SwarmSpec:
+    members: tuple[AgentSpec, ...]
+    policy: str
+    turns: int | None
+    config: SwarmConfig
+    history: str
+    guards: Guards = Guards()
+
+
+def specs(depth=2, *, faults=True, approvals=False):
+    """Without `faults` no part fails, though limits may be reached. `approvals` adds pauses."""
+    return _Strategies(faults, approvals).runnable(depth)
+
+
+def delays(least=0):
+    """With `least` above 0, no two parts finish at the same instant."""
+    return st.lists(st.integers(least, 5), min_size=1, max_size=7)
+
+
+def budgets():
+    return st.builds(
+        BudgetConfig,
+        cost_budget=_maybe(st.sampled_from([0.001, 0.004, 0.01, 0.05])),
+        token_budget=_maybe(st.integers(500, 9000)),
+        turn_budget=_maybe(st.integers(0, 8)),
+        tool_call_budget=_maybe(st.integers(0, 8)),
+        time_budget=_maybe(st.sampled_from([0.5, 3.5, 7.5, 20.5])),
+        repeat_budget=_maybe(st.integers(1, 2)),
+    )
+
+
+def _maybe(strategy, odds=2):
+    none = st.none()
+    return st.integers(0, odds).flatmap(lambda n: strategy if n == odds else none)
+
+
+def _tuples(strategy, least, most):
+    return st.lists(strategy, min_size=least, max_size=most).map(tuple)
+
+
+class _Strategies:
+    def __init__(self, faults, approvals):
+        self.faults, self.approvals = faults, approvals
+        for name in ("guards", "runnable", "code", "agent", "part", "graph", "swarm"):
+            setattr(self, name, cache(getattr(self, name)))
+
+    def mostly(self, usual, *faults, weight=8):
+        return st.sampled_from([usual] * weight + list(faults if self.faults else ()))
+
+    def guards(self):
+        one = st.builds(GuardSpec, self.mostly("allow", "trip", "crash", "hang"), st.booleans())
+        some = st.builds(Guards, _tuples(one, 0, 2), _tuples(one, 0, 1))
+        return _maybe(some, 3).map(lambda guards: guards or Guards())
+
+    def runnable(self, depth):
+        return st.one_of(self.agent(depth), self.graph(depth), self.swarm(depth))
+
+    def code(self, depth):
+        child = _maybe(st.deferred(lambda: self.runnable(depth - 1)), 1) if depth else st.none()
+        does = self.mostly("return", "raise", "raise", "hint", "hang")
+        return st.builds(CodeSpec, does, child, st.booleans())
+
+    def agent(self, depth):
+        below = st.deferred(lambda: self.agent(depth - 1))
+        tool = st.builds(
+            ToolSpec,
+            self.code(depth) | below if depth else self.code(0),
+            _maybe(st.integers(0, 2), 1),
+            _maybe(st.integers(1, 2)),
+            st.booleans(),
+            st.booleans() if self.approvals else st.just(False),
+            self.guards(),
+        )
+        number = st.integers(0, 5)
+        event = st.sampled_from(["returned", "returned", "failed", "reply", "exhausted"])
+        state = st.builds(
+            StateSpec,
+            st.frozensets(st.integers(0, 2)),
+            st.sampled_from([True, True, True, False]),
+            _maybe(st.integers(1, 2)),
+            _tuples(st.tuples(event, number, number, _maybe(st.integers(1, 2))), 0, 3),
+        )
+        word = self.mostly("text", "rejected", "dropped", "refusal", "long", "junk", "mute")
+        calls = _tuples(number, 1, 3)
+        steps = st.tuples(_tuples(calls | calls | word, 0, 3), word)
+        return st.builds(
+            AgentSpec,
+            steps.map(lambda both: (*both[0], both[1])),
+            _tuples(tool, 1, 3),
+            st.just(()) | _tuples(state, 1, 3),
+            _maybe(below) if depth else st.none(),
+            self.guards(),
+            st.sampled_from([(1, 2), (0.15, 0.6), (2.5, 10), (0, 0), (3, 0)]),
+            st.integers(0, 1),
+        )
+
+    def part(self, depth):
+        if not depth:
+            return self.agent(0) | self.code(0)
+        fan = st.builds(
+            FanSpec,
+            _tuples(st.deferred(lambda: self.part(depth - 1)), 2, 3),
+            _maybe(st.integers(0, 3)),
+            st.booleans(),
+            st.sampled_from([8, 2, 1]),
+        )
+        return st.one_of(fan, self.code(depth), st.deferred(lambda: self.runnable(depth - 1)))
+
+    def graph(self, depth):
+        node = st.builds(
+            NodeSpec,
+            self.part(depth),
+            st.sampled_from([None, "retry", "skip"]),
+            st.sampled_from([False, False, True]),
+            _maybe(st.integers(1, 4)),
+            _maybe(st.sampled_from([2.25, 9.25]), 4),
+            _maybe(st.integers(600, 4000), 4),
+        )
+        return st.builds(GraphSpec, _tuples(node, 1, 3), self.guards())
+
+    def swarm(self, depth):
+        member = self.agent(max(0, depth - 1)).map(lambda spec: replace(spec, handoff=None))
+        return st.builds(
+            SwarmSpec,
+            _tuples(member, 2, 3),
+            st.sampled_from(["handoff", "round_robin", "selector"]),
+            _maybe(st.integers(1, 4), 1),
+            st.builds(SwarmConfig, st.sampled_from([4, 1, 0]), st.sampled_from([12, 3])),
+            st.sampled_from(["shared", "own"]),
+            self.guards(),
+        )
+
+
+class Entry(NamedTuple):
+    """`kind` is "request", "start" (of a tool or node), "end", "raised", "check" or "verdict"."""
+
+    at: float
+    kind: str
+    name: str
+    data: Any
+
+
+def mark(*words):
+    return f"\u2039{' '.join(map(str, words))}\u203a"
+
+
+def tag(*values):
+    return f"{zlib.crc32(repr(values).encode()):08x}"
+
+
+PHRASES = Phrases(
+    **{each.name: mark(each.name) for each in fields(Phrases) if each.name != "output_tool"}
+    | {"speaker": mark("{name}") + "{text}"}
+)
+
+
+class World:
+    """
+    Attributes:
+        specs: The spec of each part, by its name.
+        gates: For each part, the input guardrails that must pass before it may act.
+        listed: For each agent and state, the tools that it lists.
+        tokens, cost: What the models billed, by their own count. `cost` is in 10^-8 dollars.
+    """
+
+    def __init__(self, spec, delays=(0,)):
+        self.log, self.specs, self.gates, self.listed = [], {}, {}, {}
+        self.tokens = self.cost = 0
+        self._delays, self._numbers = delays, count()
+        self.target = self._build(spec, ())
+
+    def entries(self, *kinds):
+        return [entry for entry in self.log if entry.kind in kinds]
+
+    def note(self, kind, name, data=None):
+        self.log.append(Entry(anyio.current_time(), kind, name, data))
+
+    async def wait(self, name, *key):
+        seconds = self._delays[zlib.crc32(name.encode()) % len(self._delays)]
+        if seconds:
+            await anyio.sleep(seconds + int(tag(name, *key), 16) / 2**32 / 100)
+
+    def fail(self, name, error):
+        self.note("raised", name, error)
+        raise error
+
+    def _name(self, kind, spec, gates):
+        name = f"{kind}{next(self._numbers)}"
+        self.specs[name], self.gates[name] = spec, gates
+        return name
+
+    def _build(self, spec, gates):
+        build = {AgentSpec: self._agent, GraphSpec: self._graph, SwarmSpec: self._swarm}
+        return build[type(spec)](spec, gates)
+
+    def _guards(self, guards, gates):
+        """The options that declare them, and the gates of whatever stands behind them."""
+        inputs, outputs = ([self._guard(s) for s in side] for side in (guards.input, guards.output))
+        options = {"input_guardrails": inputs, "output_guardrails": outputs}
+        return options, (*gates, *(each.name for each in inputs))
+
+    def _guard(self, spec):
+        name = self._name("guard", spec, ())
+
+        async def check(ctx, value):
+            self.note("check", name, ctx.path)
+            await (anyio.sleep_forever() if spec.does == "hang" else self.wait(name, ctx.path))
+            self.note("verdict", name, ctx.path)
+            if spec.does == "crash":
+                raise RuntimeError(name)
+            return Verdict.allow() if spec.does == "allow" else Verdict.trip(name)
+
+        check.__name__ = name
+        return Guardrail(check, run_in_parallel=spec.parallel, timeout=TIMEOUT)
+
+    def _code(self, name, spec, gates):
+        child = spec.child and self._build(spec.child, gates)
+
+        async def run(ctx, value, asked_in=None):
+            self.note("start", name, (ctx, asked_in))
+            await self.wait(name, ctx.path, value)
+            if child:
+                try:
+                    await Go()(child, mark(tag(name, value)), raise_on_error=True, on_event=None)
+                except RunError:
+                    if not spec.catches:
+                        raise
+            if spec.does == "hang":
+                await anyio.sleep_forever()
+            if spec.does == "raise":
+                self.fail(name, RuntimeError(f"private to {name}"))
+            if spec.does == "hint":
+                raise ToolRetry(mark("hint"))
+            self.note("end", name, ctx)
+            return mark("result", name, tag(value))
+
+        return run
+
+    def _tool(self, spec, gates):
+        options, gates = self._guards(spec.guards, gates)
+        name = self._name("tool", spec, gates)
+        options |= {
+            "name": name,
+            "max_retries": spec.max_retries,
+            "max_calls": spec.max_calls,
+            "requires_approval": spec.approval,
+            "idempotent": spec.idempotent,
+        }
+        if isinstance(spec.code, AgentSpec):
+            return self._agent(spec.code, gates).as_tool(**options)
+        run = self._code(name, spec.code, gates)
+
+        async def code(ctx: RunContext, input: str):
+            return await run(ctx, input, input.split()[1])
+
+        # Code that starts a run is entered again after a pause in that run.
+        options["idempotent"] |= spec.code.child is not None
+        hangs = spec.code.does == "hang"
+        return function_tool(code, timeout=TIMEOUT if hangs else None, **options)
+
+    def _agent(self, spec, gates):
+        options, gates = self._guards(spec.guards, gates)
+        name = self._name("agent", spec, gates)
+        tools = [self._tool(each, gates) for each in spec.tools]
+        other = spec.handoff and self._agent(spec.handoff, gates)
+        names = [f"s{number}" for number in range(len(spec.states))]
+        places = [*names, DONE, *([other] if other else [])]
+        states, rows = [], []
+        self.listed[name] = {} if names else {None: [each.name for each in tools]}
+        for source, state in zip(names, spec.states, strict=True):
+            own = [each for number, each in enumerate(tools) if number in state.tools]
+            self.listed[name][source] = [each.name for each in own]
+            limits = {"can_reply": state.can_reply, "max_turns": state.max_turns}
+            states.append(State(source, instructions=mark(source), tools=own, **limits))
+            for kind, number, to, limit in state.rows:
+                chosen = own[number % len(own)] if own else None
+                on = {
+                    "returned": chosen,
+                    "failed": chosen and failed(chosen),
+                    "reply": state.can_reply and REPLY,
+                    "exhausted": state.max_turns and EXHAUSTED,
+                }[kind]
+                if on:
+                    rows.append(Row(source, on, places[to % len(places)], limit=limit))
+        return Agent(
+            name,
+            llm=_Model(self, name, spec, [each.name for each in tools]),
+            llm_config=LLMConfig(max_output_tokens=300, num_retries=spec.retries),
+            instructions=mark(name),
+            tools=[] if states else tools,
+            handoffs=[other] if other else [],
+            states=states,
+            table=rows,
+            phrases=PHRASES,
+            **options,
+        )
+
+    def _node(self, spec, gates, **options):
+        if isinstance(spec, CodeSpec):
+            run = self._code(self._name("node", spec, gates), spec, gates)
+            if spec.does == "hang":
+                options["timeout"] = options.get("timeout") or TIMEOUT
+            return Node(run, idempotent=spec.child is not None, **options)
+        if not isinstance(spec, FanSpec):
+            return Node(self._build(spec, gates), **options)
+        how = {"on_error": "collect" if spec.collect else "stop"}
+        how["max_concurrency"] = spec.concurrency
+        if spec.items is None:
+            branches = {mark(n): self._node(each, gates) for n, each in enumerate(spec.branches)}
+            return Node(Parallel(branches, **how), **options)
+
+        def items(ctx):
+            return [mark("item", number, tag(ctx.path)) for number in range(spec.items)]
+
+        fan = Map(self._node(spec.branches[0], gates), max_items=3, **how)
+        return Node(fan, input=items, **options)
+
+    def _graph(self, spec, gates):
+        options, gates = self._guards(spec.guards, gates)
+        name = self._name("graph", spec, gates)
+        names = [f"n{number}" for number in range(len(spec.nodes))]
+        nodes, rows = {}, []
+        for source, to, each in zip(names, [*names[1:], DONE], spec.nodes, strict=True):
+            budget = each.tokens and BudgetConfig(token_budget=each.tokens)
+            limits = {"max_turns": each.max_turns, "timeout": each.timeout, "budget": budget}
+            nodes[source] = self._node(each.target, gates, **limits)
+            if each.loops:
+                rows.append(Row(source, OK, names[0], limit=1))
+            rows.append(Row(source, OK, to))
+            if each.on_error == "retry":
+                rows.append(Row(source, ERROR, source, limit=1, delay=1))
+            elif each.on_error:
+                rows.append(Row(source, ERROR, to))
+        return Graph(name, nodes=nodes, table=rows, **options)
+
+    def _swarm(self, spec, gates):
+        options, gates = self._guards(spec.guards, gates)
+        members = [self._agent(each, gates) for each in spec.members]
+
+        def selector(turns):
+            return members[len(turns) ** 2 // 2 % len(members)]
+
+        return Swarm(
+            self._name("swarm", spec, gates),
+            members=members,
+            policy=selector if spec.policy == "selector" else spec.policy,
+            until=spec.turns and MemberTurns(spec.turns),
+            config=spec.config,
+            history=spec.history,
+            **options,
+        )
+
+
+class _Model(LLM):
+    """Bills as a request arrives, so one that is cancelled or dropped has been paid for."""
+
+    def __init__(self, world, name, spec, tools):
+        self._world, self._name, self._spec, self._tools = world, name, spec, tools
+
+    @property
+    def name(self):
+        return self._name
+
+    @property
+    def price(self):
+        return Price(*self._spec.price)
+
+    async def acomplete(self, request):
+        world, name, script = self._world, self._name, self._spec.script
+        step = script[(request.turn - 1) % len(script)]
+        key = tag(request.messages[0], len(request.messages))
+        world.note("request", name, request)
+        said = (getattr(each, "text", None) or each.content for each in request.messages[:1])
+        wanted = 10_000 if step == "long" else 40
+        used = TokenUsage(
+            400 + sum(map(len, said)) + 20 * len(request.messages),
+            min(wanted, request.max_output_tokens),
+        )
+        if step != "rejected":
+            per_input, per_output = (round(rate * 100) for rate in self._spec.price)
+            world.tokens += used.input_tokens + used.output_tokens
+            world.cost += per_input * used.input_tokens + per_output * used.output_tokens
+        await world.wait(name, key)
+        if step in ("rejected", "dropped"):
+            kind = "overloaded" if step == "rejected" else "connection"
+            world.fail(name, LLMError(f"{name} {step}", kind=kind))
+        if used.output_tokens < wanted:
+            return LLMResponse(mark("half"), usage=used, stop="length")
+        if step == "refusal":
+            return LLMResponse(usage=used, stop="refusal")
+        if step in ("text", "mute"):
+            return LLMResponse(mark("answer", name, key), usage=used if step == "text" else None)
+        if step == "junk":
+            calls = [replace(call(self._tools[0]), arguments='{"input": '), call("nothing")]
+        else:
+            # It calls tools that its state does not list as readily as those that it does.
+            ways = [each.name for each in request.tools if each.name.startswith("transfer_to")]
+            names = [*self._tools, *ways]
+            calls = [
+                call(names[number % len(names)], input=mark("in", request.state, at, key))
+                for at, number in enumerate(step)
+            ]
+        return LLMResponse(mark("aside", name), tuple(calls), used, "tool_calls")
