@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from haltwise.budgets.errors import MaxTurnsExceeded, RunError, describe
 from haltwise.budgets.ledger import Limit
 from haltwise.engine.batch import Batch
-from haltwise.engine.content import text_of
+from haltwise.engine.content import shown
 from haltwise.engine.dialogue import Dialogue
 from haltwise.engine.effects import WITHHELD
 from haltwise.engine.events import RunItemEvent
@@ -352,7 +352,7 @@ class AgentMachine(Machine):
         self.offer(output)
 
     def substitute(self, output: Any) -> None:
-        self._candidate = AssistantMessage(text_of(output, repr))
+        self._candidate = AssistantMessage(shown(output))
 
     def accept(self, output: Any) -> None:
         source, self._candidate = self._candidate, None

@@ -20,6 +20,14 @@ def text_of(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
     return to_json(value, inf_nan_mode="strings", fallback=fallback).decode()
 
 
+def shown(value: Any) -> str:
+    """`text_of` for a value that has been accepted already, so that it cannot fail."""
+    try:
+        return text_of(value, repr)
+    except ValueError:
+        return repr(value)
+
+
 def content_items(value: Any) -> list[LLMInputContentItem] | None:
     """`value` as a list of input items, if it is one or a list of them (and of strings)."""
     given = value if isinstance(value, list | tuple) else [value]
@@ -56,6 +64,8 @@ def result_content(value: Any) -> tuple[str, tuple[Media, ...]]:
     """A tool's result as text and media."""
     if isinstance(value, str):
         return value, ()
+    if isinstance(value, int | float | dict):
+        return text_of(value), ()
     items = content_items(value)
     if items is None or not all(isinstance(item, Part) for item in items):
         return text_of(value), ()

@@ -166,54 +166,53 @@ class Driver:
         return None
 
     async def _work(self, lane: _Lane) -> None:
-        core, running = self.core, self._running
         task = asyncio.current_task() if self._on_asyncio else None
         cancelling = task.cancelling() if task else 0
         lane.workers += 1
         effect = self._take(lane)
         while effect:
-            outcome: Outcome | None = Cut.SKIPPED
-            # One scope serves effect after effect, until it is used.
+            outcome: Outcome | None
+            # One scope serves effect after effect, until one of them is cancelled or raises.
             with anyio.CancelScope() as scope:
                 while effect:
-                    running[effect] = scope
+                    self._running[effect] = scope
+                    outcome = Cut.SKIPPED
                     if await self._admit(effect):
                         outcome = None
                         outcome = await self._perform(effect, scope)
-                    if scope.cancel_called:
+                    disturbed = scope.cancel_called or (task and task.cancelling() > cancelling)
+                    if disturbed or isinstance(outcome, Raised):
                         break
-                    if task and task.cancelling() > cancelling:
-                        # The user's code swallowed a cancellation, or raised one on its way.
-                        if isinstance(outcome, Returned):
-                            self._report(lane, effect, outcome)
-                        raise asyncio.CancelledError
-                    if isinstance(outcome, Raised):
-                        await anyio.lowlevel.checkpoint_if_cancelled()
-                    del running[effect]
-                    core.step(effect, outcome or Cut.SKIPPED, self._clock() - self._epoch)
-                    self.react(lane)
-                    effect, outcome = self._take(lane), Cut.SKIPPED
-            if effect:
-                if outcome is None or isinstance(outcome, Raised):
-                    outcome = Cut.INTERRUPTED if effect.cancelled else Cut.TIMED_OUT
-                self._report(lane, effect, outcome)
-                effect = self._take(lane)
+                    effect = self._report(lane, effect, outcome)
+            if effect is None:
+                break
+            if isinstance(outcome, Returned):
+                self._report(lane, effect, outcome, take=False)
+            # Cancellation from outside goes on, even if the user's code swallowed it.
+            await self._backend.checkpoint_if_cancelled()
+            if task and task.cancelling() > cancelling:
+                raise asyncio.CancelledError
+            if outcome is None or (scope.cancel_called and isinstance(outcome, Raised)):
+                outcome = Cut.INTERRUPTED if effect.cancelled else Cut.TIMED_OUT
+            effect = self._report(lane, effect, outcome)
         lane.workers -= 1
         if self._claim and lane.group and lane.episode.busy:
             await self.flush()
 
-    def _report(self, lane: _Lane, effect: Effect, outcome: Outcome) -> None:
-        del self._running[effect]
+    def _report(
+        self, lane: _Lane, effect: Effect, outcome: Outcome, *, take: bool = True
+    ) -> Effect | None:
+        """Take the step, and then this worker's next effect."""
+        self._running.pop(effect, None)
         self.core.step(effect, outcome, self._clock() - self._epoch)
         self.react(lane)
+        return self._take(lane) if take else None
 
     async def _admit(self, effect: Effect) -> bool:
         """Wait for the consumer and the store. False if the effect must not begin after all."""
-        if self._performed % _YIELD_EVERY == 0:
-            self._performed += 1
+        self._performed += 1
+        if self._performed % _YIELD_EVERY == 1:
             await self._backend.checkpoint()
-        else:
-            self._performed += 1
         if effect.gated and effect.frame.sinks:
             await self._room(effect)
         if not self.core.begin(effect):
@@ -223,7 +222,7 @@ class Driver:
             while self._claim and self._stored < needed:
                 ready = not self._writing and journal.storable() > self._stored
                 await (self.flush() if ready else self.changed())
-            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._backend.checkpoint_if_cancelled()
         return not effect.frame.stopping or isinstance(effect, RunGuardrail | Wait)
 
     async def _room(self, effect: Effect) -> None:

@@ -12,7 +12,7 @@ from haltwise.budgets.ledger import Scope
 from haltwise.engine.agent import AgentMachine
 from haltwise.engine.call import Call
 from haltwise.engine.codec import plain_copy
-from haltwise.engine.content import messages_of, text_of
+from haltwise.engine.content import messages_of
 from haltwise.engine.effects import WITHHELD, Outcome, Returned, RunNode, Wait
 from haltwise.engine.events import NodeEndEvent, NodeStartEvent
 from haltwise.engine.frame import Frame
@@ -22,7 +22,6 @@ from haltwise.engine.items import RunItem
 from haltwise.engine.machine import Machine, View
 from haltwise.engine.memory import FRESH, Memory
 from haltwise.engine.swarm import SwarmMachine
-from haltwise.providers.items import AssistantMessage
 from haltwise.states.agent import Agent
 from haltwise.states.errors import NodeError
 from haltwise.states.graph import Graph
@@ -176,10 +175,8 @@ class GraphMachine(NodeHost):
         self.outputs.pop(self.last_node or "", None)
 
     def view(self) -> View:
-        """As one exchange: the prompt, and the answer once there is one."""
         asked = () if self.episode.prompt_blocked else self.episode.messages
-        said = [AssistantMessage(text_of(self.output, repr))] if self.completed and asked else []
-        return View(self._last_agent, [*asked, *said], self.outputs)
+        return View(self._last_agent, list(asked), self.outputs)
 
     def surroundings(self) -> tuple[str | None, Mapping[str, Any], RunError | None]:
         return self.last_node, MappingProxyType(self.outputs), self._error

@@ -108,7 +108,7 @@ class Journal:
             reserved = effect.reservation()
             record.update(dump_charge(reserved, self.shared.dump((reserved.path, reserved.model))))
         else:
-            record["name"] = effect.name
+            record["by"] = self.shared.dump((effect.path, effect.name))
         self.records.append(record)
 
     def charged(self, effect_id: str, charge: Charge) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from haltwise.budgets.errors import LimitError, RunError, describe
 from haltwise.budgets.ledger import Limit, Scope
-from haltwise.engine.content import text_of
+from haltwise.engine.content import shown
 from haltwise.engine.dialogue import Dialogue
 from haltwise.engine.effects import Cut, Outcome, Raised, Returned, RunHandler
 from haltwise.engine.events import MachineEndEvent, MachineStartEvent, Status, TextDeltaEvent
@@ -156,7 +156,7 @@ class Machine(Frame):
             return
         unsaid = self._handler_used or not self.text_sinks
         if unsaid and self.outer_sinks and self.episode.streaming and not self.stopping:
-            self.emit(TextDeltaEvent(self.path, text_of(output, repr)), self.outer_sinks)
+            self.emit(TextDeltaEvent(self.path, shown(output)), self.outer_sinks)
         self.accept(output)
         if not self.stopping:
             self.fire("passed")

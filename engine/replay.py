@@ -89,7 +89,7 @@ def recover(episode: Episode) -> None:
     if core.journal and episode.host is None:
         unsettled: dict[str, Json] = {}
         for record in map(Shared().expand, core.journal.records):
-            if record["t"] == "charge":
+            if record["t"] in ("charge", "step"):  # One that was never sent has no charge.
                 unsettled.pop(record["id"], None)
             elif record["t"] == "begin" and "used" in record:
                 unsettled[record["id"]] = record
@@ -223,10 +223,10 @@ def _effect(episode: Episode, record: Json) -> Effect:
         if isinstance(effect, Ask) == answered or "withheld" in record:
             return effect
     elif effect and not isinstance(effect, Ask):
-        name = None if isinstance(effect, CallModel) else effect.name
-        if record.get("name") == name:
+        request = isinstance(effect, CallModel)
+        if request == ("used" in record) and (request or record["by"][1] == effect.name):
             return effect
-    was = record.get("name") or ("a model request" if "used" in record else "another step")
+    was = "a model request" if "used" in record else record.get("by", ("", "another step"))[1]
     now = "a model request" if isinstance(effect, CallModel) else effect and effect.name
     asks = "an approval of " if isinstance(effect, Ask) else ""
     raise changed(f"where the journal has {was}, there is now {asks}{now or 'nothing'}")

@@ -10,10 +10,11 @@ from typing import Any, Generic
 from haltwise.budgets.errors import RunError
 from haltwise.budgets.ledger import Charge
 from haltwise.budgets.usage import LedgerEntry, Usage
+from haltwise.engine.content import shown
 from haltwise.engine.events import Status, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import RunItem
-from haltwise.providers.items import LLMInputContentItem, Message
+from haltwise.providers.items import AssistantMessage, LLMInputContentItem, Message
 from haltwise.states.agent import Agent, OutputT
 from haltwise.states.table import Edge
 from haltwise.states.until import Until
@@ -76,7 +77,12 @@ class RunResult(Generic[OutputT]):
         return [charge.entry() for charge in self._charges]
 
     def to_input_list(self) -> list[LLMInputContentItem]:
-        """The history as the model last saw it. Append a message to make the next prompt."""
+        """The history as the model last saw it, or a graph's prompt and output.
+
+        Append a message to make the next prompt.
+        """
+        if self.outputs and self._messages and self.status == "completed":
+            return [*self._messages, AssistantMessage(shown(self.final_output))]
         return list(self._messages)
 
     def __repr__(self) -> str:

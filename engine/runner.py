@@ -6,7 +6,6 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack
 
 import anyio
@@ -253,16 +252,14 @@ async def execute(call: Launch) -> RunResult[Any]:
 
 def block(call: Launch) -> RunResult[Any]:
     inside = user_code.get()
-    finish: Callable[[], RunResult[Any]]
+    ending: list[RunResult[Any] | Paused] = []
 
-    async def attempt() -> Callable[[], RunResult[Any]]:
-        # A pause is a BaseException, which must be raised in the tool's own thread.
+    async def attempt() -> None:
         user_code.set(inside)
         try:
-            result = await execute(call)
-        except Paused as pause:
-            return partial(_raise, pause)
-        return lambda: result
+            ending.append(await execute(call))
+        except Paused as pause:  # It is for the tool's own thread to raise.
+            ending.append(pause)
 
     if isinstance(inside, Inside) and inside.driver:
         if inside.driver.thread == threading.get_ident():
@@ -270,19 +267,15 @@ def block(call: Launch) -> RunResult[Any]:
                 f"{inside.effect.name} is async, so a blocking run there would stop the run around "
                 "it. Use `await Runner.arun(...)`."
             )
-        finish = anyio.from_thread.run(attempt, token=inside.driver.token)
-        return finish()
-    if not _loop_is_running():
-        finish = asyncio.run(attempt())
-        return finish()
-    with anyio.from_thread.start_blocking_portal() as portal:
-        future = portal.start_task_soon(attempt)
-        finish = future.result()
-    return finish()
-
-
-def _raise(error: BaseException) -> RunResult[Any]:
-    raise error
+        anyio.from_thread.run(attempt, token=inside.driver.token)
+    elif _loop_is_running():
+        with anyio.from_thread.start_blocking_portal() as portal:
+            portal.call(attempt)
+    else:
+        asyncio.run(attempt())
+    if isinstance(ending[0], Paused):
+        raise ending[0]
+    return ending[0]
 
 
 def _loop_is_running() -> bool:

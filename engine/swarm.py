@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import MaxHandoffsExceeded, RunError
 from haltwise.engine.agent import AgentMachine
-from haltwise.engine.content import text_of
+from haltwise.engine.content import shown
 from haltwise.engine.dialogue import Dialogue
 from haltwise.engine.events import (
     RunItemEvent,
@@ -134,7 +134,7 @@ class SwarmMachine(Machine):
         """Put what the member said into the others' dialogues."""
         name, left = self.member, child.left_by
         if left is None:
-            text = text_of(child.output, repr)
+            text = shown(child.output)
         else:
             said = [
                 i.text for i in child.items if isinstance(i, MessageItem) and i.role == "assistant"
@@ -147,7 +147,7 @@ class SwarmMachine(Machine):
         for other, dialogue in self.dialogues.items():
             heard = [text] if text and other != name and self.swarm.history == "shared" else []
             if left and other == target and left.payload is not None:
-                heard.append(text_of(left.payload, repr))
+                heard.append(shown(left.payload))
             speaker = self.swarm.plans[other].agent.phrases.speaker
             told = [UserMessage(speaker.format(name=name, text=each)) for each in heard]
             dialogue.extend(told)

@@ -7,16 +7,15 @@ records before them in place of repeating their text.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic_core import to_jsonable_python
-
 from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.codec import Json, dump_error, dump_message, load_error, load_message
-from haltwise.engine.content import text_of
+from haltwise.engine.content import shown, text_of
 from haltwise.engine.events import Status, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import (
@@ -29,6 +28,7 @@ from haltwise.engine.items import (
 )
 from haltwise.engine.memory import FRESH, Carry
 from haltwise.engine.records import Shared, damaged, decode, load_charge, load_interrupt
+from haltwise.engine.resolver import ranked
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class StoredPrompt:
     Attributes:
         status: "interrupted" if records follow the last summary: it is running, or was cut off.
         prompt: The user's own items, unless they were blocked.
+        handled: How many of `errors`, from the end, were handled and so not ranked.
     """
 
     target: str
@@ -73,6 +74,7 @@ class StoredPrompt:
     output: Any = None
     errors: list[Exception] = field(default_factory=list)
     interrupts: list[Interrupt] = field(default_factory=list)
+    handled: int = 0
     turns: int = 0
     tool_calls: int = 0
 
@@ -129,6 +131,7 @@ class Thread:
         prompt.status, prompt.output = summary["status"], summary.get("output")
         prompt.errors = [load_error(each) for each in summary["errors"]]
         prompt.interrupts = [load_interrupt(each) for each in summary["interrupts"]]
+        prompt.handled = summary["handled"]
         prompt.turns, prompt.tool_calls = summary["spent"]
         if prompt.status in ENDED:
             self._endings.append((summary, unpack))
@@ -168,6 +171,7 @@ def summarise(episode: Episode, result: RunResult[Any]) -> None:
         "status": result.status,
         "items": [keep, items[keep:]],
         "errors": [dump_error(error) for error in result.errors],
+        "handled": len(result.errors) - len(ranked(episode.machine.causes)),
         "interrupts": [asdict(each) for each in result.interrupts],
         "spent": [result.usage.turns, result.usage.tool_calls],
     }
@@ -195,7 +199,11 @@ def _common(old: Sequence[Any], new: Sequence[Any], same: Any) -> int:
 
 
 def _jsonable(value: Any) -> Any:
-    return to_jsonable_python(value, fallback=repr, bytes_mode="base64", inf_nan_mode="strings")
+    """For reading only. A replay takes its values from the records."""
+    try:
+        return value if isinstance(value, str) else json.loads(text_of(value, repr))
+    except ValueError:
+        return repr(value)
 
 
 class _Packer:
@@ -214,7 +222,7 @@ class _Packer:
                 for place, call in enumerate(calls):
                     self._calls[tuple(call)] = self._ids[call[0]] = [at, place]
             elif "value" in record or "value" in record.get("prompt", ()):
-                self._values[text_of(_value(record), repr)] = at
+                self._values[shown(_value(record))] = at
 
     def message(self, message: Message) -> Any:
         data = dump_message(message)
@@ -241,7 +249,7 @@ class _Packer:
             return ["call", item.agent, call]
         result, output = self.message(item.result), _jsonable(item.output)
         del result["result"]
-        at = self._values.get(text_of(output))
+        at = self._values.get(shown(output))
         known = at is not None and _value(self._records[at]) == output
         nested = [self.item(each) for each in item.nested]
         return ["result", item.agent, call, item.status, result, at if known else [output], *nested]
@@ -256,7 +264,7 @@ class _Unpacker:
             return load_message(self._records[data]["reply"])
         for name in ("content", "user"):
             if isinstance(data.get(name), int):
-                data = {**data, name: text_of(_value(self._records[data[name]]))}
+                data = {**data, name: shown(_value(self._records[data[name]]))}
         if isinstance(data.get("result"), list):
             data = {**data, "result": self._call(data["result"]).id}
         return load_message(data)
