@@ -40,9 +40,11 @@ from haltwise.engine.items import (
     ToolCallItem,
     ToolResultItem,
 )
+from haltwise.engine.postgres import PostgresCheckpointer
 from haltwise.engine.result import RunResult
 from haltwise.engine.run import Run
 from haltwise.engine.runner import Runner
+from haltwise.engine.sqlite import SQLiteCheckpointer
 from haltwise.engine.stream import RunStream
 from haltwise.providers.chat import OpenAIChat
 from haltwise.providers.config import LLMConfig, LLMRetryPolicy
@@ -163,6 +165,7 @@ __all__ = [
     "OutputTruncated",
     "Parallel",
     "Phrases",
+    "PostgresCheckpointer",
     "Predicate",
     "Price",
     "Prompt",
@@ -179,6 +182,7 @@ __all__ = [
     "RunResult",
     "RunStream",
     "Runner",
+    "SQLiteCheckpointer",
     "State",
     "Swarm",
     "SwarmConfig",

@@ -1,0 +1,153 @@
+"""The thread that does a store's I/O, for any number of event loops.
+
+Jobs run in the order in which they were submitted, and always to their end: cancelling the task
+that awaits one only stops the waiting. So a release that follows a cancelled append or claim still
+comes after it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+from weakref import WeakSet
+
+import anyio
+from anyio.lowlevel import current_token
+
+_EXIT_PATIENCE = 5
+"""Seconds that the interpreter's exit waits for a job under way."""
+
+
+class Job:
+    """What to do, and then its `value` or `error`."""
+
+    __slots__ = ("error", "notify", "task", "value")
+
+    def __init__(self, task: Any, notify: Callable[[], object] | None = None) -> None:
+        self.task, self.notify = task, notify
+        self.value: Any = None
+        self.error: Exception | None = None
+
+
+class Worker(ABC):
+    """Its thread starts with the first job. Subclasses' methods never run concurrently."""
+
+    def __init__(self) -> None:
+        self._reset()
+        with _registry:
+            _workers.add(self)
+
+    def _reset(self) -> None:
+        self._queue: SimpleQueue[Job | None] = SimpleQueue()
+        self._busy, self._unstarted = threading.Lock(), threading.Lock()
+
+    @abstractmethod
+    def perform(self, jobs: Sequence[Job]) -> None:
+        """Give each job its value or error. These are all that were waiting."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of everything. A later job may open it again."""
+
+    @abstractmethod
+    def before_fork(self) -> None:
+        """Let go of what must not be open in two processes."""
+
+    @abstractmethod
+    def in_child(self) -> None:
+        """Forget what was inherited, and leave the parent's use of it undisturbed."""
+
+    async def run(self, task: Any) -> Any:
+        loop: Any = current_token().native_token
+        on_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
+        soon = loop.call_soon_threadsafe if on_asyncio else loop.run_sync_soon
+        done = anyio.Event()
+        job = Job(task, partial(soon, done.set))
+        self.submit(job)
+        await done.wait()
+        if job.error:
+            raise job.error
+        return job.value
+
+    def submit(self, job: Job) -> None:
+        if self._unstarted.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._serve, name="haltwise-store", daemon=True).start()
+            except RuntimeError:
+                self._unstarted.release()
+                raise
+        self._queue.put(job)
+
+    def retire(self) -> None:
+        """No more jobs will come. This is safe to call from a finalizer."""
+        self._queue.put(None)
+
+    def _serve(self) -> None:
+        while self._serve_waiting():
+            pass
+        with self._busy:
+            self.close()
+
+    def _serve_waiting(self) -> bool:
+        waiting = [self._queue.get()]
+        waiting += (self._queue.get() for _ in range(self._queue.qsize()))
+        jobs = [job for job in waiting if job]
+        with self._busy:
+            self.perform(jobs)
+        for job in jobs:
+            if job.notify:
+                with suppress(RuntimeError):  # Its event loop has closed.
+                    job.notify()
+        return len(jobs) == len(waiting)
+
+
+_workers: WeakSet[Worker] = WeakSet()
+_registry = threading.Lock()
+_forking: list[Worker] = []
+
+
+def _before_fork() -> None:
+    """A fork waits for the jobs under way, so that no child inherits half of one."""
+    _registry.acquire()
+    for worker in list(_workers):
+        worker._busy.acquire()
+        _forking.append(worker)
+        worker.before_fork()
+
+
+def _after_fork(*, child: bool) -> None:
+    while _forking:
+        worker = _forking.pop()
+        worker._busy.release()
+        if child:
+            worker._reset()
+            worker.in_child()
+    _registry.release()
+
+
+@atexit.register
+def _close_all() -> None:
+    with _registry:
+        workers = list(_workers)
+    for worker in workers:
+        if worker._busy.acquire(timeout=_EXIT_PATIENCE):
+            try:
+                worker.close()
+            finally:
+                worker._busy.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=partial(_after_fork, child=False),
+        after_in_child=partial(_after_fork, child=True),
+    )
