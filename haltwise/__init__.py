@@ -69,6 +69,7 @@ from haltwise.providers.responses import OpenAIResponses
 from haltwise.providers.window import HistoryWindow
 from haltwise.states.agent import Agent, Handoff, HandoffConfig, State
 from haltwise.states.context import RunContext
+from haltwise.states.diagram import draw
 from haltwise.states.errors import (
     CallbackError,
     CheckpointError,
@@ -213,6 +214,7 @@ __all__ = [
     "UsageError",
     "UserMessage",
     "Verdict",
+    "draw",
     "failed",
     "function_tool",
     "rejected",

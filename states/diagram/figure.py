@@ -1,0 +1,63 @@
+"""What a diagram shows, in no format yet: boxes, arrows between siblings, and lines of text."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Shape = Literal["start", "end", "state", "gate", "any"]
+Stroke = Literal["row", "default", "uses"]
+"""A row that the user wrote, an edge of the engine's own, or an agent that a tool runs."""
+
+COLUMNS = 40
+
+# Controls, marks that reorder text, and what XML or UTF-8 cannot hold.
+_HIDDEN = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Arrow:
+    id: str
+    source: str
+    target: str
+    label: Sequence[str]
+    stroke: Stroke
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """With `boxes` it is a cluster, whose first box is its start and whose last is its end."""
+
+    id: str
+    shape: Shape
+    title: Sequence[str]
+    notes: Sequence[str]
+    boxes: list[Box] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    """`marks` gives the ids of the boxes and arrows that stand for a `Place` or a `Step`."""
+
+    root: Box
+    marks: Mapping[Hashable, Sequence[str]]
+
+
+def visible(text: str) -> str:
+    """With each character that a terminal or a page would act on written as its escape."""
+    return _HIDDEN.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def lines(texts: Iterable[str]) -> list[str]:
+    """Each text made visible and wrapped. Empty ones are dropped."""
+    wrapped = []
+    for text in filter(None, texts):
+        flat = visible(text).replace("\n", r"\n").replace("\t", r"\t")
+        wrapped += textwrap.wrap(flat, COLUMNS) if len(flat) > COLUMNS else [flat]
+    return wrapped

@@ -1,0 +1,332 @@
+"""From an outline to a figure: which boxes and arrows stand for which states and edges.
+
+Arrows join siblings only, so each cluster can be laid out alone. Agents that hand off to one
+another are siblings, as a team. A machine is opened once, however many nodes run it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from haltwise.states.diagram import wording
+from haltwise.states.diagram.figure import Arrow, Box, Figure, Shape, Stroke, lines
+from haltwise.states.outline import Json
+from haltwise.states.run_table import PHASES, place, split
+from haltwise.states.table import ANY
+
+MAX_CLUSTER_DEPTH = 60
+
+
+class Site(NamedTuple):
+    """A machine where it runs. `entry` is the first agent of its team, or else the machine."""
+
+    entry: int
+    machine: int
+
+
+class Place(NamedTuple):
+    """A state of a table or, with `tool`, the tool of that name, which runs an agent."""
+
+    site: Site
+    state: str
+    tool: bool = False
+
+
+class Step(NamedTuple):
+    """An edge: a row's number, a source and event, or a state and the agent that it hands to."""
+
+    site: Site
+    edge: int | tuple[str, str] | tuple[str | None, int]
+
+
+def sketch(outline: Json, *, phases: bool = False) -> Figure:
+    pen = _Pen(outline, phases)
+    return Figure(pen.machine(0, outline["machines"][0]["name"], [], 0), dict(pen.marks))
+
+
+def team(outline: Json, entry: int, members: Collection[int] = ()) -> list[int]:
+    """The agents that handoffs can make active, short of a swarm's other `members`."""
+    found, seen = [entry], {entry, *members}
+    for each in found:
+        for target in _targets(outline["machines"][each]):
+            if target not in seen:
+                seen.add(target)
+                found.append(target)
+    return found
+
+
+def _targets(agent: Json) -> Iterator[int]:
+    for state in agent["states"]:
+        yield from state.get("handoffs", {}).values()
+    yield from (row["agent"] for row in agent.get("rows", ()) if "agent" in row)
+
+
+class _Pen:
+    def __init__(self, outline: Json, phases: bool) -> None:
+        self._outline, self._machines, self._phases = outline, outline["machines"], phases
+        self._ids = count()
+        self._opened: dict[Hashable, str] = {}
+        self.marks: dict[Hashable, list[str]] = defaultdict(list)
+
+    # Strokes.
+
+    def _box(self, shape: Shape, title: str = "", notes: Iterable[str] = ()) -> Box:
+        return Box(f"n{next(self._ids)}", shape, lines([title]), lines(notes))
+
+    def _add(self, room: Box, box: Box, *keys: Hashable) -> Box:
+        room.boxes.append(box)
+        self._mark(box.id, keys)
+        return box
+
+    def _join(
+        self,
+        room: Box,
+        source: Box,
+        target: Box,
+        keys: Iterable[Hashable],
+        label: Iterable[str] = (),
+        stroke: Stroke = "default",
+    ) -> None:
+        room.arrows.append(Arrow(f"e{next(self._ids)}", source.id, target.id, lines(label), stroke))
+        self._mark(room.arrows[-1].id, keys)
+
+    def _mark(self, id: str, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self.marks[key].append(id)
+
+    def _why_shut(self, key: Hashable, title: str, depth: int) -> str:
+        """Nothing if the caller is to open this machine now."""
+        if key in self._opened:
+            return f"as drawn at {self._opened[key]}"
+        if depth >= MAX_CLUSTER_DEPTH:
+            return "nested too deeply to draw"
+        self._opened[key] = title
+        return ""
+
+    # Machines.
+
+    def machine(
+        self,
+        at: int,
+        title: str,
+        terms: list[str],
+        depth: int,
+        members: frozenset[int] = frozenset(),
+    ) -> Box:
+        machine, site = self._machines[at], Site(at, at)
+        notes = [*wording.machine(machine, title), *terms]
+        is_agent = machine["kind"] == "agent"
+        if is_agent and members.issuperset(_targets(machine)):
+            return self._agent(site, title, notes, depth)
+        if why := self._why_shut((at, members), title, depth):
+            return self._box("state", title, [*notes, why])
+        room = self._box("state", title, notes)
+        if is_agent:
+            self._team(room, at, members, depth)
+        elif machine["kind"] in ("graph", "swarm"):
+            self._host(room, site, depth)
+        else:
+            self._fan(room, site, depth)
+        return room
+
+    def _node(self, state: Json, depth: int, members: frozenset[int] = frozenset()) -> Box:
+        terms = [wording.limits(state)]
+        if "runs" in state:
+            return self.machine(state["runs"], state["name"], terms, depth + 1, members)
+        return self._box("state", state["name"], [wording.node(state), *terms])
+
+    def _gate(self, room: Box, machine: Json, side: str, keys: Sequence[Hashable]) -> Box:
+        title = side if self._phases else wording.gate(side)
+        return self._add(room, self._box("gate", title, machine.get(side, ())), *keys)
+
+    def _enter(self, room: Box, machine: Json, keys: Sequence[Hashable], gated: bool) -> Box:
+        """Add the start and any input gate. `keys` are the places of `guardrail_in`."""
+        if not gated:
+            return self._add(room, self._box("start"), *keys)
+        start = self._add(room, self._box("start"))
+        gate = self._gate(room, machine, "guardrail_in", keys)
+        self._join(room, start, gate, keys)
+        return gate
+
+    def _fan(self, room: Box, site: Site, depth: int) -> None:
+        start, end = self._add(room, self._box("start")), self._box("end")
+        for state in self._machines[site.machine]["states"]:
+            here = Place(site, state["name"])
+            box = self._add(room, self._node(state, depth), here)
+            self._join(room, start, box, [here])
+            self._join(room, box, end, [Step(site, ("fan_out", "joined"))])
+        self._add(room, end, Place(site, "done"))
+
+    def _host(self, room: Box, site: Site, depth: int) -> None:
+        """A graph or a swarm."""
+        machine, phases = self._machines[site.machine], self._phases
+        states, end = machine["states"], self._box("end")
+        members = frozenset(each["runs"] for each in states if machine["kind"] == "swarm")
+        way_in, way_out = [Place(site, "guardrail_in")], [Place(site, "guardrail_out")]
+        boxes = {
+            "guardrail_in": self._enter(room, machine, way_in, phases or "guardrail_in" in machine),
+            "guardrail_out": end,
+            "done": end,
+        }
+        for state in states:
+            name = state["name"]
+            boxes[name] = self._add(room, self._node(state, depth, members), Place(site, name))
+        if phases or "guardrail_out" in machine:
+            boxes["guardrail_out"] = self._gate(room, machine, "guardrail_out", way_out)
+        if phases:
+            boxes[ANY] = self._add(room, self._box("any", "any state"))
+        self._add(room, end, Place(site, "done"))
+
+        for row in machine.get("rows", ()):
+            label = [*wording.row(row), wording.spends(row.get("spends", [])) if phases else ""]
+            keys = [Step(site, row["row"])]
+            self._join(room, boxes[row["source"]], boxes[row["to"]], keys, label, "row")
+        for source, event, to, spends in machine["links"]:
+            keys = [Step(site, (source, event))]
+            if phases:
+                self._join(room, boxes[source], boxes[to], keys, [event, wording.spends(spends)])
+            elif source == "guardrail_in":
+                if to == states[0]["name"]:  # The others are where a thread's next prompt may go.
+                    self._join(room, boxes[source], boxes[to], keys)
+            elif event.startswith("next:"):
+                self._join(room, boxes[source], boxes[to], keys, (), "row")
+            elif source != ANY and boxes[source] is not end:
+                stop = "until" if "until" in machine else "reply"
+                self._join(room, boxes[source], boxes[to], keys, [stop * (event == "until")])
+
+    # Agents.
+
+    def _team(self, room: Box, entry: int, members: frozenset[int], depth: int) -> None:
+        start, end = self._add(room, self._box("start")), self._box("end")
+        boxes = {}
+        for at in team(self._outline, entry, members):
+            agent, site = self._machines[at], Site(entry, at)
+            box = self._agent(site, agent["name"], ["agent"], depth + 1)
+            boxes[at] = self._add(room, box, *self._places(site, agent["states"], PHASES))
+        first = self._machines[entry]["states"]
+        self._join(room, start, boxes[entry], self._places(Site(entry, entry), first, PHASES[:1]))
+        for at, box in boxes.items():
+            agent, site = self._machines[at], Site(entry, at)
+            for row in agent.get("rows", ()):
+                if row.get("agent") in boxes and self._is_first(site, row):
+                    label = [f"in {split(row['source'])[0]}", *wording.row(row)]
+                    self._join(
+                        room, box, boxes[row["agent"]], [Step(site, row["row"])], label, "row"
+                    )
+            offers: dict[tuple[str, int], list[str | None]] = defaultdict(list)
+            for state in agent["states"]:
+                for way in state.get("handoffs", {}).items():
+                    offers[way].append(state.get("name"))
+            for (tool, to), names in offers.items():
+                if to in boxes:
+                    some = len(names) < len(agent["states"])
+                    label = [f"in {', '.join(map(str, names))}" if some else "", tool]
+                    keys = [Step(site, (name, to)) for name in names]
+                    self._join(room, box, boxes[to], keys, label, "row")
+            self._join(room, box, end, [Place(site, "done")], [] if box.boxes else ["reply"])
+        self._add(room, end, *(Place(Site(entry, at), "done") for at in boxes))
+
+    def _agent(self, site: Site, title: str, notes: list[str], depth: int) -> Box:
+        agent = self._machines[site.machine]
+        first = agent["states"][0]
+        nests = any("runs" in tool for tool in agent.get("tools", {}).values())
+        if depth and not (self._phases or nests or "name" in first):
+            own = [*wording.tools(agent, first), *wording.stage(first, True)]
+            return self._box("state", title, [*notes, *own, *wording.guardrails(agent)])
+        if why := self._why_shut(site, title, depth):
+            return self._box("state", title, [*notes, why])
+        if self._phases and "name" not in first:
+            room = self._box("state", title, [*notes, *wording.stage(first, True)])
+            callers = [self._loop(room, site, first)]
+        else:
+            room = self._box("state", title, notes)
+            callers = self._stages(room, site)
+        end = room.boxes.pop()
+        for name, tool in agent.get("tools", {}).items():
+            if "runs" in tool:
+                runs, key = tool["runs"], Place(site, name, tool=True)
+                box = self.machine(runs, self._machines[runs]["name"], [], depth + 1)
+                self._add(room, box, key)
+                for state, caller in zip(agent["states"], callers, strict=True):
+                    if name in state.get("tools", ()):
+                        self._join(room, caller, box, (), [f"{name}()"], "uses")
+        room.boxes.append(end)
+        return room
+
+    def _stages(self, room: Box, site: Site) -> list[Box]:
+        """An agent's own states and rows. Gives the box of each state."""
+        agent, phases = self._machines[site.machine], self._phases
+        states = agent["states"]
+        gates = [side for side in ("guardrail_in", "guardrail_out") if side in agent and not phases]
+        way_in = self._places(site, states, ["guardrail_in"]) if "guardrail_in" in gates else []
+        start = self._enter(room, agent, way_in, bool(way_in))
+        boxes = {}
+        for state in states:
+            notes = wording.stage(state, self._replies(state))
+            if phases:
+                box = self._box("state", state["name"], notes)
+                self._loop(box, site, state)
+            else:
+                notes = [*wording.tools(agent, state), *notes]
+                box = self._box("state", state.get("name", agent["name"]), notes)
+            own = self._places(site, [state], [phase for phase in PHASES if phase not in gates])
+            boxes[state.get("name")] = self._add(room, box, *own)
+        out = end = self._box("end")
+        if "guardrail_out" in gates:
+            out = self._gate(room, agent, "guardrail_out", self._places(site, states, gates[-1:]))
+            self._join(room, out, end, self._steps(site, states, "guardrail_out", "passed"))
+        self._add(room, end, Place(site, "done"))
+
+        entered = self._steps(site, states[:1], "guardrail_in", "passed")
+        self._join(room, start, boxes[states[0].get("name")], entered)
+        never_reply = set()
+        for row in agent.get("rows", ()):
+            (source, _), (to, phase) = split(row["source"]), split(row["to"])
+            if row["event"] == "reply" and not ("when" in row or "limit" in row):
+                never_reply.add(source)
+            if "agent" not in row and self._is_first(site, row):
+                label = wording.row(row)
+                if phases:
+                    label += [f"to {phase}", wording.spends(row.get("spends", []))]
+                target = out if phase == "guardrail_out" else boxes[to]
+                self._join(room, boxes[source], target, [Step(site, row["row"])], label, "row")
+        for state in states:
+            if self._replies(state) and state.get("name") not in never_reply:
+                keys = self._steps(site, [state], "llm_step", "reply")
+                self._join(room, boxes[state.get("name")], out, keys, ["reply"])
+        return list(boxes.values())
+
+    def _loop(self, room: Box, site: Site, state: Json) -> Box:
+        """One state's copy of the run machine. Gives the box of `tool_exec`."""
+        agent, name = self._machines[site.machine], state.get("name")
+        keys = {phase: [Place(site, place(name, phase))] for phase in PHASES}
+        boxes = {"guardrail_in": self._enter(room, agent, keys.pop("guardrail_in"), True)}
+        boxes["guardrail_out"] = self._gate(room, agent, "guardrail_out", keys.pop("guardrail_out"))
+        for phase, here in keys.items():
+            notes = wording.tools(agent, state) if phase == "tool_exec" else []
+            boxes[phase] = self._add(room, self._box("state", phase, notes), *here)
+        boxes[ANY] = self._add(room, self._box("any", "any phase"))
+        ended = self._steps(site, [state], "guardrail_out", "passed")
+        boxes["done"] = self._add(room, self._box("end"), *ended)
+        for source, event, to, spends in self._outline["loops"][state["loop"]]:
+            steps = self._steps(site, [state], source, event)
+            self._join(room, boxes[source], boxes[to], steps, [event, wording.spends(spends)])
+        return boxes["tool_exec"]
+
+    def _replies(self, state: Json) -> bool:
+        return any(link[1] == "reply" for link in self._outline["loops"][state["loop"]])
+
+    def _is_first(self, site: Site, row: Json) -> bool:
+        """An `EXHAUSTED` row has an edge from each phase that leads to a turn, and one arrow."""
+        return Step(site, row["row"]) not in self.marks
+
+    @staticmethod
+    def _places(site: Site, states: Iterable[Json], phases: Sequence[str]) -> list[Place]:
+        return [Place(site, place(each.get("name"), phase)) for each in states for phase in phases]
+
+    @staticmethod
+    def _steps(site: Site, states: Iterable[Json], phase: str, event: str) -> list[Step]:
+        return [Step(site, (place(each.get("name"), phase), event)) for each in states]

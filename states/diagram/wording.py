@@ -1,0 +1,75 @@
+"""The words on boxes and arrows, from the parts of an outline."""
+
+from __future__ import annotations
+
+from haltwise.states.outline import Json
+
+_SIDES = {"guardrail_in": "input guardrails", "guardrail_out": "output guardrails"}
+_POLICIES = {"handoff": "members hand off", "round_robin": "round robin"}
+
+
+def event(name: str) -> str:
+    """An event of a row as the user writes it."""
+    kind, _, tool = name.partition(":")
+    if not tool:
+        return name.upper()
+    return tool if kind == "returned" else f"{kind}({tool})"
+
+
+def row(edge: Json) -> list[str]:
+    terms = ", ".join(f"{name}={edge[name]}" for name in ("limit", "delay") if name in edge)
+    return [event(edge["event"]), f"when {edge['when']}" if "when" in edge else "", terms]
+
+
+def spends(budgets: list[str]) -> str:
+    return f"spends {', '.join(budgets)}" if budgets else ""
+
+
+def limits(part: Json) -> str:
+    return ", ".join(f"{name}={value}" for name, value in part.get("limits", {}).items())
+
+
+def guardrails(part: Json) -> list[str]:
+    return [f"{words}: {', '.join(part[side])}" for side, words in _SIDES.items() if side in part]
+
+
+def gate(side: str) -> str:
+    return _SIDES[side]
+
+
+def machine(part: Json, title: str) -> list[str]:
+    """What kind of machine a box called `title` runs, and on what terms."""
+    kind, name = part["kind"], part["name"]
+    if kind in ("parallel", "map"):
+        return [kind.title(), limits(part), "collects errors" if "collects" in part else ""]
+    notes = [kind if name == title else f"{kind} {name}", limits(part)]
+    if kind == "swarm":
+        notes.append(_POLICIES.get(part["policy"], f"selector {part['policy']}"))
+        notes.append(f"until {part['until']}" if "until" in part else "")
+    return notes
+
+
+def node(state: Json) -> str:
+    """What a node that is no machine does."""
+    if "asks" in state:
+        return "asks a human"
+    return "function" if state["function"] == state["name"] else f"function {state['function']}"
+
+
+def tools(agent: Json, state: Json) -> list[str]:
+    notes = []
+    for name in state.get("tools", ()):
+        tool = agent["tools"][name]
+        approval = tool.get("approval")
+        asks = "needs approval" if approval is True else approval and f"approval if {approval}"
+        notes.append(", ".join(filter(None, (f"{name}()", asks, limits(tool), *guardrails(tool)))))
+    return notes
+
+
+def stage(state: Json, replies: bool) -> list[str]:
+    return [
+        limits(state),
+        "" if replies else "cannot reply",
+        f"output: {state['output']}" if "output" in state else "",
+        f"next prompt: {state['next_prompt']}" if "next_prompt" in state else "",
+    ]
