@@ -85,9 +85,10 @@ async def durable(path, tool):
     """Its defaults: WAL, synchronous=FULL, and a commit before each model request and tool."""
     from haltwise import SQLiteCheckpointer
 
-    saved, store = agent(Local(), tool), SQLiteCheckpointer(path)
+    saved = agent(Local(), tool)
+    async with SQLiteCheckpointer(path) as store:
 
-    async def run_thread(prompt, turns, thread):
-        return await run(saved, prompt, turns, checkpointer=store, thread_id=thread)
+        async def run_thread(prompt, turns, thread):
+            return await run(saved, prompt, turns, checkpointer=store, thread_id=thread)
 
-    yield run_thread
+        yield run_thread
