@@ -29,11 +29,12 @@ _BY_STATUS: dict[int, ErrorKind] = {
 
 _BY_CODE: dict[str, ErrorKind] = {
     "model_not_found": "not_found",
-    "insufficient_quota": "quota",
-    "billing_error": "quota",
     "context_length_exceeded": "context_overflow",
     "exceed_context_size_error": "context_overflow",
 }
+
+# These come as a 429, but waiting does not help.
+_OUT_OF_FUNDS = re.compile(r"insufficient_quota|billing_|credit_balance|spend_limit")
 
 # The status that an error inside a 200 would have had.
 _STATUS_OF = {
@@ -97,6 +98,8 @@ def _details(body: Any) -> tuple[str, list[str | int]]:
     if not isinstance(body, dict):
         return str(body), []
     codes = [body.get(name) for name in ("status_code", "code", "type")]
+    if isinstance(details := body.get("details"), dict):
+        codes.append(details.get("error_code"))
     message = str(body.get("message") or body.get("detail") or body)
     # OpenRouter's own message says only that the provider behind it failed.
     if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):
@@ -108,6 +111,8 @@ def _kind(status: int | None, codes: list[str | int], message: str) -> ErrorKind
     for code in codes:
         if code in _BY_CODE:
             return _BY_CODE[str(code)]
+        if _OUT_OF_FUNDS.search(str(code)):
+            return "quota"
     if status in (None, 400, 413) and _OVERFLOW.search(message):
         return "context_overflow"
     if status is None:

@@ -104,7 +104,7 @@ class Server:
         url: The `base_url` for OpenAI's protocols. `origin` is the one for Anthropic's.
         connections: How many have been made.
         asked: Set once a request has come.
-        left: Set once a client has closed a connection that was hanging.
+        left: Set once a client has closed a connection in the middle of a reply.
     """
 
     def __init__(self, *replies, tls=None):
@@ -165,8 +165,10 @@ class _Handler(BaseHTTPRequestHandler):
         with script._changed:
             script.connections += 1
             script._open.add(self.connection)
-        with suppress(OSError):
+        try:
             super().handle()
+        except OSError:
+            script.left.set()
         with script._changed:
             script._open.discard(self.connection)
             script._changed.notify_all()

@@ -18,6 +18,7 @@ from tests.providers.server import Reply, chat, delta, failure, sse
 pytestmark = pytest.mark.anyio
 
 USAGE = {"input_tokens": 10, "output_tokens": 5}
+SPENT = {"error_code": "enforced_spend_limit_reached"}
 START = {"type": "message_start", "message": {"usage": {"input_tokens": 10, "output_tokens": 1}}}
 TEXT = [
     {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
@@ -117,6 +118,8 @@ async def test_a_reply_that_met_its_cap_is_truncated_where_a_server_hides_that(v
         (failure(409), "server", True, False),
         (failure(429), "rate_limit", True, False),
         (failure(429, code="insufficient_quota"), "quota", False, False),
+        (failure(429, code="project_spend_limit_exceeded"), "quota", False, False),
+        (Reply({"error": {"details": SPENT}}, 429), "quota", False, False),
         (failure(500), "server", True, True),
         (Reply(b"<html>\xff</html>", 502), "server", True, True),
         (failure(503), "overloaded", True, False),

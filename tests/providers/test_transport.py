@@ -26,13 +26,6 @@ from tests.providers.server import DROP, HANG, WAIT, Reply, Server, chat, delta,
 pytestmark = pytest.mark.anyio
 strictly = pytest.mark.filterwarnings("error")
 
-BACKENDS = ["asyncio", "trio"]
-
-
-@pytest.fixture(params=BACKENDS)
-def anyio_backend(request):
-    return request.param
-
 
 @pytest.fixture(autouse=True)
 def no_proxies(monkeypatch):
@@ -151,7 +144,7 @@ async def test_a_silent_server_ends_in_a_timeout(reply, monkeypatch):
         error = await error_of(streamed(at(server)))
         assert (error.kind, error.billed) == ("timeout", True)
         assert "sent nothing for 0.2 seconds" in str(error)
-        await until(server.left)
+        assert server.all_closed()
 
 
 async def test_a_server_that_never_takes_the_request_ends_in_a_timeout(monkeypatch):
@@ -297,7 +290,7 @@ async def test_a_certificate_is_checked_against_ssl_cert_file(tmp_path, monkeypa
     assert (error.kind, error.billed, error.retryable) == ("connection", False, False)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
 @strictly
 def test_one_adapter_serves_loop_after_loop_in_several_threads(backend):
     def run(_):
