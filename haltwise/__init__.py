@@ -68,6 +68,9 @@ from haltwise.providers.phrases import Phrases
 from haltwise.providers.responses import OpenAIResponses
 from haltwise.providers.window import HistoryWindow
 from haltwise.states.agent import Agent, Handoff, HandoffConfig, State
+from haltwise.states.check.report import Bound, Finding, Report
+from haltwise.states.check.rules import Rule, at_most, before, never_after, only_after, only_in
+from haltwise.states.check.trace import Trace
 from haltwise.states.context import RunContext
 from haltwise.states.diagram import draw
 from haltwise.states.errors import (
@@ -112,6 +115,7 @@ __all__ = [
     "AnthropicMessages",
     "Approve",
     "AssistantMessage",
+    "Bound",
     "BudgetConfig",
     "BudgetExceeded",
     "CallbackError",
@@ -120,6 +124,7 @@ __all__ = [
     "Document",
     "Event",
     "FallbackLLM",
+    "Finding",
     "FunctionTool",
     "Graph",
     "Guardrail",
@@ -171,9 +176,11 @@ __all__ = [
     "Price",
     "Prompt",
     "Reject",
+    "Report",
     "RequestEvent",
     "RetryEvent",
     "Row",
+    "Rule",
     "Run",
     "RunCancelled",
     "RunContext",
@@ -209,13 +216,19 @@ __all__ = [
     "ToolStartEvent",
     "ToolSucceeded",
     "ToolUse",
+    "Trace",
     "TransitionEvent",
     "Usage",
     "UsageError",
     "UserMessage",
     "Verdict",
+    "at_most",
+    "before",
     "draw",
     "failed",
     "function_tool",
+    "never_after",
+    "only_after",
+    "only_in",
     "rejected",
 ]

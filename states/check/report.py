@@ -1,0 +1,156 @@
+"""What `check` gives."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Literal
+
+from haltwise.budgets.usage import Usage
+from haltwise.states.check.rules import Rule
+from haltwise.states.check.trace import Trace, printable
+
+Severity = Literal["error", "warning", "note"]
+Kind = Literal[
+    "broken_rule",
+    "unproved_rule",
+    "unreachable_state",
+    "unreachable_tool",
+    "shadowed_row",
+    "no_way_to_finish",
+    "out_of_reach",
+    "no_row",
+    "limit_falls_through",
+    "no_timeout",
+]
+MEASURES = ("turns", "requests", "tool_calls", "tokens", "cost", "seconds")
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """
+    Attributes:
+        machine: The agent, graph or swarm that it is about.
+        subject: The state, node, tool, row or rule.
+    """
+
+    kind: Kind
+    severity: Severity
+    machine: str
+    subject: str
+    message: str
+    rule: Rule | None = None
+    _find: Callable[[], Trace] = field(default=Trace, repr=False)
+
+    @cached_property
+    def trace(self) -> Trace:
+        """A shortest way there. It is empty for what no run reaches."""
+        return self._find()
+
+    def __str__(self) -> str:
+        line = printable(f"{self.severity}: {self.machine}: {self.message}")
+        steps = str(self.trace) if self.severity == "error" else ""
+        return f"{line}\n{textwrap.indent(steps, '    ')}" if steps else line
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("kind", "severity", "machine", "subject", "message")
+        return {name: getattr(self, name) for name in names} | {"trace": self.trace.to_json()}
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """The most that one prompt can use. `reasons` says why a measure is None.
+
+    Attributes:
+        requests: With retries and fallbacks.
+        cost: US dollars.
+        seconds: Not counting pauses.
+    """
+
+    turns: int | None
+    requests: int | None
+    tool_calls: int | None
+    tokens: int | None
+    cost: Decimal | None
+    seconds: float | None
+    reasons: Mapping[str, str]
+
+    def passed_by(self, usage: Usage, seconds: float = 0) -> list[str]:
+        """The measures in which a run that has ended used more than this."""
+        used = (usage.turns, usage.requests, usage.tool_calls, usage.total_tokens, usage.cost)
+        amounts = zip(MEASURES, (*used, round(seconds, 6)), strict=True)
+        return [
+            name
+            for name, amount in amounts
+            if getattr(self, name) is not None and (amount or 0) > getattr(self, name)
+        ]
+
+    def __str__(self) -> str:
+        lines = []
+        for name in MEASURES:
+            value = getattr(self, name)
+            if value is None:
+                shown = printable(f"no bound: {self.reasons[name]}")
+            else:
+                shown = f"${value:f}" if name == "cost" else f"{value:,}".removesuffix(".0")
+            lines.append(f"{name:<11}{shown}")
+        return "\n".join(lines)
+
+    def to_json(self) -> dict[str, Any]:
+        """The cost is a string, so that it stays exact."""
+        cost = None if self.cost is None else f"{self.cost:f}"
+        values = {name: getattr(self, name) for name in MEASURES}
+        return values | {"cost": cost, "reasons": dict(self.reasons)}
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """It is true if it is `ok`.
+
+    Attributes:
+        findings: Errors first, then warnings, then notes.
+        proved: The rules that no run breaks.
+        assumptions: What the checker took on trust, because it is hidden in the user's code.
+    """
+
+    target: str
+    findings: tuple[Finding, ...]
+    bound: Bound
+    proved: tuple[Rule, ...]
+    assumptions: tuple[str, ...]
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    @property
+    def ok(self) -> bool:
+        """No finding is an error, so every rule is proved."""
+        return not self.errors
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [printable(f"{self.target}: {'ok' if self.ok else 'NOT ok'}")]
+        lines += [printable(f"proved: {rule!r}") for rule in self.proved]
+        lines += map(str, self.findings)
+        lines += ["At most, for each prompt:", textwrap.indent(str(self.bound), "    ")]
+        lines += [printable(f"assumed: {assumption}") for assumption in self.assumptions]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as plain JSON values."""
+        return {
+            "target": self.target,
+            "ok": self.ok,
+            "proved": [repr(rule) for rule in self.proved],
+            "findings": [finding.to_json() for finding in self.findings],
+            "bound": self.bound.to_json(),
+            "assumptions": list(self.assumptions),
+        }

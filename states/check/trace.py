@@ -1,0 +1,95 @@
+"""A trace: what the model, the tools and the user's functions do, to bring a run somewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# fmt: off
+_WORDING = {
+    "prompt":  "the thread gets its next prompt",
+    "calls":   "the model calls {value}",
+    "reply":   "the model replies",
+    "error":   "the model's request fails",
+    "tool":    "{name} {value}",
+    "node":    "the function {value}",
+    "hook":    "the handoff to {name} {value}",
+    "when":    "{name} {value}",
+    "row":     "{value}",
+    "until":   "the swarm's `until` holds",
+    "member":  "the turn passes to {name}",
+    "waits":   "{name} is still under way",
+    "expires": "it is stopped here, by a limit or an error in your code",
+    "cancel":  "the run is stopped here",
+}
+_VALUES = {
+    "ok": "returns", "failed": "raises", "retry": "raises ToolRetry", "rejected": "is rejected",
+    "blocked": "returns, and a guardrail blocks the result", True: "is true", False: "is false",
+}
+# fmt: on
+
+
+class Step(NamedTuple):
+    """One thing that happens in the machine at `path`.
+
+    | kind | name | value |
+    | calls | the state | the names that the reply calls. With none, it calls an unlisted tool |
+    | reply, error | the state | |
+    | tool | the tool | "ok", "failed", "retry", "rejected" or "blocked" |
+    | node, hook | the node, or the handoff's target | "ok" or "failed" |
+    | when | the guard | True, False or "failed" |
+    | row | the machine | the row that fires, as text |
+    | member, waits | the member, or the child that is left under way | |
+    | prompt, until, expires, cancel | | |
+
+    `begin`, `items` (of a `Map`) and `unwinds` are for a replay, and are not printed.
+    """
+
+    kind: str
+    name: str = ""
+    value: Any = None
+    path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        if self.kind == "calls":
+            value = ", ".join(self.value) or "a tool that is not listed"
+        else:
+            value = _VALUES.get(self.value, self.value)
+        text = _WORDING.get(self.kind, self.kind).format(name=self.name, value=value)
+        state = f" [{self.name}]" if self.name and self.kind in ("calls", "reply", "error") else ""
+        return f"{'/'.join(self.path)}{state}: {text}"
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """`str()` numbers its steps. `haltwise.testing.replay` carries them out on the engine."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __str__(self) -> str:
+        shown = (step for step in self.steps if step.kind in _WORDING)
+        return "\n".join(f"{at}. {printable(str(step))}" for at, step in enumerate(shown, 1))
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "kind": step.kind,
+                "path": list(step.path),
+                "name": step.name,
+                "value": list(step.value) if step.kind == "calls" else step.value,
+                "text": str(step),
+            }
+            for step in self.steps
+        ]
+
+
+def printable(text: str) -> str:
+    """Names are the user's text, which must not steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
