@@ -10,8 +10,8 @@ Every string that the parts make up is wrapped by `mark`, which tells it from th
 
 import zlib
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from itertools import count
+from random import Random
 from typing import Any, NamedTuple
 
 import anyio
@@ -149,8 +149,11 @@ class SwarmSpec:
 
 
 def specs(depth=2, *, faults=True, approvals=False):
-    """Without `faults` no part fails, though limits may be reached. `approvals` adds pauses."""
-    return _Strategies(faults, approvals).runnable(depth)
+    """Without `faults` no part fails, though limits may be reached. `approvals` adds pauses.
+
+    Each is grown from a seed. Drawn piece by piece, most runs end at their first request.
+    """
+    return st.integers(0, 2**64).map(lambda seed: _Dice(seed, faults, approvals).runnable(depth))
 
 
 def delays(least=0):
@@ -159,115 +162,118 @@ def delays(least=0):
 
 
 def budgets():
-    return st.builds(
-        BudgetConfig,
-        cost_budget=_maybe(st.sampled_from([0.001, 0.004, 0.01, 0.05])),
-        token_budget=_maybe(st.integers(500, 9000)),
-        turn_budget=_maybe(st.integers(0, 8)),
-        tool_call_budget=_maybe(st.integers(0, 8)),
-        time_budget=_maybe(st.sampled_from([0.5, 3.5, 7.5, 20.5])),
-        repeat_budget=_maybe(st.integers(1, 2)),
-    )
+    return st.integers(0, 2**64).map(lambda seed: _Dice(seed).budget())
 
 
-def _maybe(strategy, odds=2):
-    none = st.none()
-    return st.integers(0, odds).flatmap(lambda n: strategy if n == odds else none)
+class _Dice:
+    def __init__(self, seed, faults=False, approvals=False):
+        random = Random(seed)
+        self.chance, self.number = random.random, random.randint
+        self.pick = lambda *options: random.choice(options)
+        self.approvals = approvals
+        # Each kind of fault has its own rate in each tree, so that rare ones meet.
+        kinds = ("guard", "code", "model")
+        self.rates = {kind: self.pick(0, 0.05, 0.3) if faults else 0 for kind in kinds}
 
+    def mostly(self, kind, usual, *faults):
+        return self.pick(*faults) if self.chance() < self.rates[kind] else usual
 
-def _tuples(strategy, least, most):
-    return st.lists(strategy, min_size=least, max_size=most).map(tuple)
+    def maybe(self, odds, *options):
+        return self.pick(*options) if self.chance() < odds else None
 
+    def some(self, least, most, make, *args):
+        return tuple(make(*args) for _ in range(self.number(least, most)))
 
-class _Strategies:
-    def __init__(self, faults, approvals):
-        self.faults, self.approvals = faults, approvals
-        for name in ("guards", "runnable", "code", "agent", "part", "graph", "swarm"):
-            setattr(self, name, cache(getattr(self, name)))
+    def budget(self):
+        return BudgetConfig(
+            cost_budget=self.maybe(0.3, 0.002, 0.005, 0.01, 0.05),
+            token_budget=self.maybe(0.3, self.number(1000, 12000)),
+            turn_budget=self.maybe(0.2, self.number(1, 10)),
+            tool_call_budget=self.maybe(0.2, self.number(0, 10)),
+            time_budget=self.maybe(0.3, 0.5, 3.5, 7.5, 20.5),
+            repeat_budget=self.maybe(0.2, 1, 2),
+        )
 
-    def mostly(self, usual, *faults, weight=8):
-        return st.sampled_from([usual] * weight + list(faults if self.faults else ()))
+    def guard(self):
+        does = self.mostly("guard", "allow", "trip", "trip", "crash", "hang")
+        return GuardSpec(does, self.pick(True, False))
 
     def guards(self):
-        one = st.builds(GuardSpec, self.mostly("allow", "trip", "crash", "hang"), st.booleans())
-        some = st.builds(Guards, _tuples(one, 0, 2), _tuples(one, 0, 1))
-        return _maybe(some, 3).map(lambda guards: guards or Guards())
+        if self.chance() < 0.6:
+            return Guards()
+        return Guards(self.some(0, 2, self.guard), self.some(0, 1, self.guard))
 
     def runnable(self, depth):
-        return st.one_of(self.agent(depth), self.graph(depth), self.swarm(depth))
+        return self.pick(self.agent, self.agent, self.graph, self.graph, self.swarm)(depth)
 
     def code(self, depth):
-        child = _maybe(st.deferred(lambda: self.runnable(depth - 1)), 1) if depth else st.none()
-        does = self.mostly("return", "raise", "raise", "hint", "hang")
-        return st.builds(CodeSpec, does, child, st.booleans())
+        child = self.runnable(depth - 1) if depth and self.chance() < 0.5 else None
+        does = self.mostly("code", "return", "raise", "raise", "hint", "hang")
+        return CodeSpec(does, child, self.pick(True, False))
 
-    def agent(self, depth):
-        below = st.deferred(lambda: self.agent(depth - 1))
-        tool = st.builds(
-            ToolSpec,
-            self.code(depth) | below if depth else self.code(0),
-            _maybe(st.integers(0, 2), 1),
-            _maybe(st.integers(1, 2)),
-            st.booleans(),
-            st.booleans() if self.approvals else st.just(False),
+    def tool(self, depth):
+        return ToolSpec(
+            self.agent(depth - 1) if depth and self.chance() < 0.3 else self.code(depth),
+            self.maybe(0.5, 0, 1, 2),
+            self.maybe(0.2, 1, 2),
+            self.pick(True, False),
+            self.approvals and self.chance() < 0.25,
             self.guards(),
         )
-        number = st.integers(0, 5)
-        event = st.sampled_from(["returned", "returned", "failed", "reply", "exhausted"])
-        state = st.builds(
-            StateSpec,
-            st.frozensets(st.integers(0, 2)),
-            st.sampled_from([True, True, True, False]),
-            _maybe(st.integers(1, 2)),
-            _tuples(st.tuples(event, number, number, _maybe(st.integers(1, 2))), 0, 3),
-        )
-        word = self.mostly("text", "rejected", "dropped", "refusal", "long", "junk", "mute")
-        calls = _tuples(number, 1, 3)
-        steps = st.tuples(_tuples(calls | calls | word, 0, 3), word)
-        return st.builds(
-            AgentSpec,
-            steps.map(lambda both: (*both[0], both[1])),
-            _tuples(tool, 1, 3),
-            st.just(()) | _tuples(state, 1, 3),
-            _maybe(below) if depth else st.none(),
+
+    def row(self):
+        kind = self.pick("returned", "returned", "returned", "failed", "reply", "exhausted")
+        return kind, self.number(0, 5), self.number(0, 5), self.maybe(0.6, 1, 2)
+
+    def state(self):
+        tools = frozenset(self.some(1, 3, self.number, 0, 2))
+        rows = self.some(0, 3, self.row)
+        return StateSpec(tools, self.chance() < 0.9, self.maybe(0.25, 1, 2, 3), rows)
+
+    def step(self, calls=0.85):
+        usual = self.some(1, 3, self.number, 0, 11) if self.chance() < calls else "text"
+        return self.mostly("model", usual, "rejected", "dropped", "refusal", "long", "junk", "mute")
+
+    def agent(self, depth, hands_off=True):
+        return AgentSpec(
+            (*self.some(0, 2, self.step), self.step(calls=0.05)),
+            self.some(1, 3, self.tool, depth),
+            self.some(1, 3, self.state) if self.chance() < 0.4 else (),
+            self.agent(depth - 1) if depth and hands_off and self.chance() < 0.4 else None,
             self.guards(),
-            st.sampled_from([(1, 2), (0.15, 0.6), (2.5, 10), (0, 0), (3, 0)]),
-            st.integers(0, 1),
+            self.pick((1, 2), (0.15, 0.6), (2.5, 10), (0, 0), (3, 0)),
+            self.number(0, 1),
         )
 
     def part(self, depth):
         if not depth:
-            return self.agent(0) | self.code(0)
-        fan = st.builds(
-            FanSpec,
-            _tuples(st.deferred(lambda: self.part(depth - 1)), 2, 3),
-            _maybe(st.integers(0, 3)),
-            st.booleans(),
-            st.sampled_from([8, 2, 1]),
+            return self.pick(self.agent, self.code)(0)
+        if self.chance() < 0.5:
+            return self.code(depth) if self.chance() < 0.4 else self.runnable(depth - 1)
+        branches = self.some(2, 3, self.part, depth - 1)
+        items = self.maybe(0.35, 0, 2, 3, 3)
+        return FanSpec(branches, items, self.pick(True, False), self.pick(8, 8, 2, 1))
+
+    def node(self, depth):
+        return NodeSpec(
+            self.part(depth),
+            self.pick(None, "retry", "skip"),
+            self.chance() < 0.2,
+            self.maybe(0.2, 1, 3, 5),
+            self.maybe(0.15, 2.25, 9.25),
+            self.maybe(0.15, self.number(800, 5000)),
         )
-        return st.one_of(fan, self.code(depth), st.deferred(lambda: self.runnable(depth - 1)))
 
     def graph(self, depth):
-        node = st.builds(
-            NodeSpec,
-            self.part(depth),
-            st.sampled_from([None, "retry", "skip"]),
-            st.sampled_from([False, False, True]),
-            _maybe(st.integers(1, 4)),
-            _maybe(st.sampled_from([2.25, 9.25]), 4),
-            _maybe(st.integers(600, 4000), 4),
-        )
-        return st.builds(GraphSpec, _tuples(node, 1, 3), self.guards())
+        return GraphSpec(self.some(1, 3, self.node, depth), self.guards())
 
     def swarm(self, depth):
-        member = self.agent(max(0, depth - 1)).map(lambda spec: replace(spec, handoff=None))
-        return st.builds(
-            SwarmSpec,
-            _tuples(member, 2, 3),
-            st.sampled_from(["handoff", "round_robin", "selector"]),
-            _maybe(st.integers(1, 4), 1),
-            st.builds(SwarmConfig, st.sampled_from([4, 1, 0]), st.sampled_from([12, 3])),
-            st.sampled_from(["shared", "own"]),
+        return SwarmSpec(
+            self.some(2, 3, self.agent, max(0, depth - 1), False),
+            self.pick("handoff", "round_robin", "selector"),
+            self.maybe(0.6, 2, 3, 4),
+            SwarmConfig(self.pick(6, 6, 1, 0), self.pick(20, 20, 3)),
+            self.pick("shared", "own"),
             self.guards(),
         )
 
