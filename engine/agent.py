@@ -125,11 +125,11 @@ class AgentMachine(Machine):
     # guardrail_in
 
     def start(self) -> None:
-        guardrails: dict[Guardrail, None] = {}
+        guardrails: list[Guardrail] = []
         for agent in (self.entry, self.agent):
             if agent.guards.input and agent.name not in self.memory.checked:
                 self.memory.checked.add(agent.name)
-                guardrails.update(dict.fromkeys(agent.guards.input))
+                guardrails = _joined(guardrails, agent.guards.input)
         if not guardrails:
             self.next_turn("passed")
             return
@@ -138,9 +138,7 @@ class AgentMachine(Machine):
             self.early = gate
             self.next_turn("passed")
 
-        gate = Gate(
-            self, "input", list(guardrails), Prompt.of(self.prompt), self._admitted, overlap
-        )
+        gate = Gate(self, "input", guardrails, Prompt.of(self.prompt), self._admitted, overlap)
 
     def _admitted(self, passed: bool) -> None:
         early, self.early = self.early, None
@@ -342,9 +340,7 @@ class AgentMachine(Machine):
 
     def output_guardrails(self) -> Sequence[Guardrail]:
         own = self.agent.guards.output
-        return (
-            own if self.entry is self.agent else [*dict.fromkeys((*self.entry.guards.output, *own))]
-        )
+        return own if self.entry is self.agent else _joined(self.entry.guards.output, own)
 
     def propose(self, output: Any, source: AssistantMessage | int | None) -> None:
         """`source` is the reply or tool result that holds the answer. It waits for the verdict."""
@@ -404,6 +400,11 @@ class AgentMachine(Machine):
 
     def surroundings(self) -> tuple[str | None, Mapping[str, Any], RunError | None]:
         return self.stage.name, *super().surroundings()[1:]
+
+
+def _joined(first: Sequence[Guardrail], second: Sequence[Guardrail]) -> list[Guardrail]:
+    """A guardrail that both agents declare runs once."""
+    return [*first, *(each for each in second if each not in first)]
 
 
 def _text(result: object) -> str:

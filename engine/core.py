@@ -8,7 +8,6 @@ outcome. So the same outcomes always give the same run, which is all that resumi
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -50,8 +49,8 @@ class Core:
         self.now = 0.0
         self.replaying = False
         self.to_cancel: list[Effect] = []
-        self._queue: deque[tuple[Frame, Callable[[Any], None], Any]] = deque()
-        self._posted: deque[Callable[[], None]] = deque()
+        self._queue: list[tuple[Frame, Callable[[Any], None], Any]] = []
+        self._posted: list[Callable[[], None]] = []
         self._waiting: dict[AwaitBudget, None] = {}
 
     # What a driver calls.
@@ -80,7 +79,11 @@ class Core:
         if self.journal:
             outcome = self.journal.open_step(effect, outcome)
         self._resolve(effect)
-        self.run(frame, effect.then, outcome)
+        then = effect.then
+        del (
+            effect.then
+        )  # It often points back at the effect, which would leave it to the collector.
+        self.run(frame, then, outcome)
 
     def stop(self, frame: Frame, error: RunError | None, *, hard: bool, via: str = "") -> None:
         """Stop `frame` from outside its own steps: with an error, or else as cancelled.
@@ -104,7 +107,7 @@ class Core:
                 frame.wind_up()
             if not queue:
                 break
-            frame, method, value = queue.popleft()
+            frame, method, value = queue.pop(0)
         if episode.asks:
             episode.notice_pauses()
         if self.journal:
@@ -115,7 +118,7 @@ class Core:
     def catch_up(self) -> None:
         """Steps that the core brings about itself. A replay finds them in the journal instead."""
         while self._posted:
-            self._posted.popleft()()
+            self._posted.pop(0)()
         # In order of arrival, so that small requests cannot starve a large one.
         for waiter in list(self._waiting):
             if waiter in self._waiting and waiter.ready():

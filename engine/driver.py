@@ -37,6 +37,7 @@ from haltwise.engine.interrupts import Paused
 from haltwise.engine.listeners import BUFFER, Listener, Observer
 from haltwise.engine.model_step import ModelStep
 from haltwise.engine.thread import ThreadStatus
+from haltwise.engine.threads import in_anyio_thread, in_asyncio_thread
 from haltwise.providers.llm import user_code
 from haltwise.states.errors import CheckpointError
 
@@ -74,7 +75,6 @@ class Driver:
         self._running: dict[Effect, anyio.CancelScope] = {}
         self._lanes: list[_Lane] = []
         self._change: anyio.Event | None = None
-        self._threads: anyio.CapacityLimiter | None = None
 
     async def drive(self, episode: Episode) -> None:
         """Perform the episode's effects until it has ended or paused."""
@@ -158,7 +158,7 @@ class Driver:
     def _take(self, lane: _Lane) -> Effect | None:
         episode = lane.episode
         while episode.ready and episode.busy and (lane.group or len(episode.pending) == 1):
-            effect = episode.ready.popleft()
+            effect = episode.ready.pop(0)
             if not effect.cancelled:
                 if episode.ready:
                     self._hire(lane)
@@ -245,8 +245,12 @@ class Driver:
                 return Returned(await effect.llm.acomplete(effect.request))
             if isinstance(effect, RunCode):
                 call = effect.bind()
-                value = call() if effect.callback.is_async else await self._in_thread(call)
-                return Returned(await value if inspect.isawaitable(value) else value)
+                if effect.callback.is_async:
+                    return Returned(await call())
+                done = await (in_asyncio_thread if self._on_asyncio else in_anyio_thread)(call)
+                if isinstance(done, Raised):
+                    raise done.error
+                return Returned(await done.value) if inspect.isawaitable(done.value) else done
             assert isinstance(effect, Wait)
             await anyio.sleep_until(self._epoch + effect.until)
             self.core.now = max(self.core.now, effect.until)
@@ -284,11 +288,6 @@ class Driver:
                     await self._room(effect)
 
         return await effect.llm.astream(effect.request, on_text)
-
-    async def _in_thread(self, call: Callable[[], Any]) -> Any:
-        # With no shared limit, a nested run never waits for a thread that its ancestors hold.
-        self._threads = self._threads or anyio.CapacityLimiter(math.inf)
-        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._threads)
 
     # The store.
 

@@ -6,7 +6,6 @@ and result, and its own part of the journal.
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -81,7 +80,7 @@ class Episode:
         self.path: tuple[str, ...] = host.guest_path if host else ()
         self.scope: Any = host.guest_scope() if host else None
         self.pending: dict[str, Effect] = {}
-        self.ready: deque[Effect] = deque()
+        self.ready: list[Effect] = []
         self.asks: dict[Ask, None] = {}
         self.calls: dict[str, Call] = {}
         self.handled: list[Cause] = []

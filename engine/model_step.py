@@ -176,10 +176,12 @@ class ModelStep(CallModel):
 
     def _answered(self, response: LLMResponse) -> None:
         machine, name, used = self._machine, self.llm.name, response.usage
-        if used and (used.input_tokens < 0 or used.output_tokens < 0):
+        # Some services state zeros for a real reply, which a ceiling must not take on trust.
+        least = 1 if machine.scope.capped else 0
+        if used and (used.input_tokens < least or used.output_tokens < 0):
             used = None
         self._charge(used, None)
-        if used and used.input_tokens and machine.scope.capped:
+        if used and machine.scope.capped:
             sent = machine.core.decide("sent", lambda: fingerprint(self.llm, self.request))
             machine.dialogue.billed(sent, used)
         if response.stop == "refusal":

@@ -101,7 +101,7 @@ class Run(Generic[OutputT]):
         held = journal is not None and journal.storable() < len(journal.records)
         due, later = [], []
         while episode.ready:
-            effect = episode.ready.popleft()
+            effect = episode.ready.pop(0)
             if held and effect.gated:
                 later.append(effect)
             elif self._core.begin(effect):

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from haltwise.providers.items import Image, Media, Message, Text, ToolResult, UserMessage
 from haltwise.providers.llm import LLMRequest, Schema
 
-REQUEST_ALLOWANCE = 500
+REQUEST_ALLOWANCE = 1000
 """What a provider may add to a request by itself, such as its preamble for tools."""
 
 MESSAGE_ALLOWANCE = 32

@@ -90,5 +90,6 @@ class Guards:
         for side in ("input_guardrails", "output_guardrails"):
             given = as_tuple(side, getattr(owner, side))
             object.__setattr__(owner, side, given)
-            sides.append(tuple(g if isinstance(g, Guardrail) else Guardrail(g) for g in given))
+            wrapped = (each if isinstance(each, Guardrail) else Guardrail(each) for each in given)
+            sides.append(tuple(wrapped))
         return cls(*sides)

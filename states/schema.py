@@ -47,6 +47,8 @@ class _Untitled(GenerateJsonSchema):
         made = super().generate(schema, mode)
         for part in (made, *made.get("$defs", {}).values()):
             part.pop("title", None)
+            if "properties" in part:  # Others would be dropped, and strict modes need it said.
+                part.setdefault("additionalProperties", False)
         return made
 
 

@@ -1,0 +1,75 @@
+"""Threads for the user's sync functions.
+
+There is no limit on them, so a nested run never waits for a thread that its ancestors hold. They
+are daemons, so one that was abandoned at a timeout does not keep the process alive. On asyncio,
+`anyio.to_thread` takes three turns of the event loop for a call; this takes one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import anyio
+
+from haltwise.engine.effects import Raised, Returned
+
+_LINGER = 10
+"""Seconds that a thread waits for more work."""
+
+_Job = tuple[Context, Callable[[], Any], asyncio.Future[Returned | Raised]]
+_idle: list[SimpleQueue[_Job]] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+async def in_asyncio_thread(call: Callable[[], Any]) -> Returned | Raised:
+    context, future = copy_context(), asyncio.get_running_loop().create_future()
+    if sniffio := sys.modules.get("sniffio"):  # The thread is not inside this event loop.
+        context.run(sniffio.current_async_library_cvar.set, None)
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="haltwise-tool", daemon=True).start()
+    inbox.put((context, call, future))
+    outcome: Returned | Raised = await future
+    return outcome
+
+
+async def in_anyio_thread(call: Callable[[], Any]) -> Returned | Raised:
+    unlimited = anyio.CapacityLimiter(math.inf)
+    return await anyio.to_thread.run_sync(_attempt, call, abandon_on_cancel=True, limiter=unlimited)
+
+
+def _attempt(call: Callable[[], Any]) -> Returned | Raised:
+    try:
+        return Returned(call())
+    except BaseException as error:
+        return Raised(error)
+
+
+def _serve(inbox: SimpleQueue[_Job]) -> None:
+    while True:
+        try:
+            _perform(inbox, *inbox.get(timeout=_LINGER))
+        except Empty:
+            with suppress(ValueError):  # If it is not there, a job is on its way.
+                _idle.remove(inbox)
+                return
+
+
+def _perform(inbox: SimpleQueue[_Job], context: Context, call: Any, future: Any) -> None:
+    outcome = None if future.cancelled() else context.run(_attempt, call)
+    _idle.append(inbox)
+    with suppress(RuntimeError):  # Its event loop has closed.
+        future.get_loop().call_soon_threadsafe(lambda: future.done() or future.set_result(outcome))
