@@ -56,6 +56,7 @@ class AiohttpPool:
         except asyncio.CancelledError:
             await _finish_closing()
             raise
+        await _finish_closing()
         # Raised out here so that it keeps no link to the cause, which may hold the headers.
         raise error
 
