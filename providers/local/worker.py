@@ -50,14 +50,21 @@ def _send(**message: object) -> None:
 
 
 def _serve(spec: Spec, key: str) -> Any:
+    # Threads that spin for one another all but stop once anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
         import xllamacpp  # type: ignore[import-untyped]
 
         path = _model_file(spec)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         raise UsageError(
             f"LocalLLM needs haltwise's 'local' extra ({error}). Install haltwise again with "
             '[local] after its name; in a checkout, that is: pip install ".[local]"'
+        ) from error
+    except ImportError as error:
+        raise UsageError(
+            f"A package of haltwise's 'local' extra does not load ({error}). Install the extra "
+            "again. On Linux, llama.cpp also needs the system's libgomp (on Debian, libgomp1)."
         ) from error
     params = xllamacpp.CommonParams()
     params.model.path = str(path)

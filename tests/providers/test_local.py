@@ -115,10 +115,14 @@ def test_a_wrong_definition_is_refused_at_once(options, cause):
         LocalLLM(**options)
 
 
-def test_without_the_extra_the_first_use_says_what_to_install(tmp_path, monkeypatch):
-    (tmp_path / "xllamacpp.py").write_text("raise ModuleNotFoundError('no xllamacpp')")
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [("ModuleNotFoundError", r'pip install "\.\[local\]"'), ("ImportError", "libgomp1")],
+)
+def test_without_the_extra_the_first_use_says_what_to_install(tmp_path, monkeypatch, error, advice):
+    (tmp_path / "xllamacpp.py").write_text(f"raise {error}('no xllamacpp')")
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(UsageError, match=r"no xllamacpp.*pip install \"\.\[local\]\""):
+    with pytest.raises(UsageError, match=f"no xllamacpp.*{advice}"):
         anyio.run(LocalLLM(cache_dir=tmp_path).acomplete, request())
 
 
