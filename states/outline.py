@@ -14,7 +14,7 @@ from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
 from haltwise.states.agent import Agent, AgentTool
 from haltwise.states.callback import name_of
 from haltwise.states.definition import Definition
@@ -144,14 +144,14 @@ class _Survey:
 
     def _node(self, name: str, node: Node) -> Json:
         target = node.target
+        # Most functions ask no model, so their default is left unsaid.
+        turns = None if node.function and node.max_turns == DEFAULT_MAX_TURNS else node.max_turns
         return _present(
             name=name,
             runs=self._place(target) if isinstance(target, Definition | Fan) else None,
             function=node.function and node.function.name,
             asks=isinstance(target, HumanInput) or None,
-            limits=_present(
-                max_turns=node.max_turns, timeout=node.timeout, **_ceilings(node.budget)
-            ),
+            limits=_present(max_turns=turns, timeout=node.timeout, **_ceilings(node.budget)),
         )
 
     def _swarm(self, swarm: Swarm) -> Json:

@@ -8,7 +8,8 @@ from html import escape
 from haltwise.states.diagram.figure import Arrow, Box, Figure
 
 _HEAD = """digraph {
-  graph [compound=true, fontname="Helvetica", style=rounded, color="#b6bfcc", labeljust=l]
+  graph [compound=true, newrank=true]
+  graph [fontname="Helvetica", style=rounded, color="#b6bfcc", labeljust=l]
   node [fontname="Helvetica", fontsize=12, shape=box, style=rounded, color="#64748b"]
   edge [fontname="Helvetica", fontsize=10]"""
 _SHAPES = {

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from math import inf
 from typing import NamedTuple
 
 MAX_SPAN = 8
@@ -158,6 +159,7 @@ def _place(layers: list[list[Slot]]) -> float:
     for sweep in range(2 * _PLACE_SWEEPS):
         for layer, least in rows if sweep % 2 else reversed(rows):
             _settle(layer, least)
+    _straighten(layers)
     left = min(layer[0].x - layer[0].size.width / 2 for layer, _ in rows)
     for layer in layers:
         for slot in layer:
@@ -188,6 +190,30 @@ def _settle(layer: Sequence[Slot], least: Sequence[float]) -> None:
         slot.x = offset + shift
 
 
+def _straighten(layers: Sequence[Sequence[Slot]]) -> None:
+    """Put slots that follow only one another on one line, for as far as there is room."""
+    pairs = [pair for layer in layers for pair in pairwise(layer)]
+    before, after = {b: a for a, b in pairs}, dict(pairs)
+    done: set[Slot] = set()
+    for slot in (slot for layer in layers for slot in layer if slot not in done):
+        run: list[Slot] = []
+        low, high = -inf, inf
+        while True:
+            least = before[slot].x + _apart(before[slot], slot) if slot in before else -inf
+            most = after[slot].x - _apart(slot, after[slot]) if slot in after else inf
+            if run and max(low, least) > min(high, most):
+                break
+            low, high = max(low, least), min(high, most)
+            run.append(slot)
+            if len(slot.below) != 1 or len(slot.below[0].above) != 1:
+                break
+            slot = slot.below[0]
+        x = min(max(sum(each.x for each in run) / len(run), low), high)
+        for each in run:
+            each.x = x
+        done.update(run)
+
+
 def _stack(layers: Sequence[Sequence[Slot]]) -> tuple[list[Point], float]:
     """The top and bottom of each layer, and the whole height. Slanting links get more room."""
     bands, top = [], 0.0
@@ -202,12 +228,14 @@ def _stack(layers: Sequence[Sequence[Slot]]) -> tuple[list[Point], float]:
 
 
 def _ports(box: Slot) -> dict[Slot, float]:
-    """Where the link to each neighbour meets the box: spread along its side, in their order."""
+    """Where the link to each neighbour meets the box: in line with it, as far as that fits."""
     ports = {}
-    for side in (box.above, box.below):
-        step = min(max(box.size.width - 32, 0) / max(len(side), 1), 36)
-        for at, each in enumerate(sorted(side, key=lambda slot: slot.x)):
-            ports[each] = box.x + (at - (len(side) - 1) / 2) * step
+    reach = max(box.size.width / 2 - 16, 0)
+    for side in filter(None, (box.above, box.below)):
+        step, least = min(2 * reach / len(side), 16), box.x - reach
+        for at, each in enumerate(sorted(side, key=lambda slot: slot.x), 1):
+            ports[each] = min(max(each.x, least), box.x + reach - (len(side) - at) * step)
+            least = ports[each] + step
     return ports
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from haltwise.states.diagram.figure import Box, Figure
+from haltwise.states.diagram.figure import Arrow, Box, Figure
 
 _SHAPES = {
     "start": '(("start"))',
@@ -36,10 +37,21 @@ def _box(box: Box, indent: str) -> Iterator[str]:
     yield f"{indent}  direction TB"
     for each in box.boxes:
         yield from _box(each, f"{indent}  ")
-    for arrow in box.arrows:
+    for arrow in _merge_loops(box.arrows):
         label = f'|"{_text(arrow.label)}"|' if arrow.label else ""
         yield f"{indent}  {arrow.source} {_STROKES[arrow.stroke]}{label} {arrow.target}"
     yield f"{indent}end"
+
+
+def _merge_loops(arrows: Iterable[Arrow]) -> Iterable[Arrow]:
+    """Mermaid 11 shows only the last of a box's arrows to itself, so one takes all the labels."""
+    merged: dict[str, Arrow] = {}
+    for arrow in arrows:
+        key = arrow.source if arrow.source == arrow.target else arrow.id
+        if key in merged:
+            arrow = replace(arrow, label=[*merged[key].label, "or", *arrow.label])
+        merged[key] = arrow
+    return merged.values()
 
 
 def _text(lines: Iterable[str]) -> str:

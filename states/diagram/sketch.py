@@ -86,12 +86,14 @@ class _Pen:
         room: Box,
         source: Box,
         target: Box,
-        keys: Iterable[Hashable],
+        keys: Sequence[Hashable],
         label: Iterable[str] = (),
         stroke: Stroke = "default",
     ) -> None:
         room.arrows.append(Arrow(f"e{next(self._ids)}", source.id, target.id, lines(label), stroke))
         self._mark(room.arrows[-1].id, keys)
+        if source.shape == "start":
+            self._mark(source.id, keys)
 
     def _mark(self, id: str, keys: Iterable[Hashable]) -> None:
         for key in keys:
@@ -123,7 +125,7 @@ class _Pen:
             return self._agent(site, title, notes, depth)
         if why := self._why_shut((at, members), title, depth):
             return self._box("state", title, [*notes, why])
-        room = self._box("state", title, notes)
+        room = self._box("state", title, [*notes, "and its handoffs" if is_agent else ""])
         if is_agent:
             self._team(room, at, members, depth)
         elif machine["kind"] in ("graph", "swarm"):
@@ -180,8 +182,8 @@ class _Pen:
             boxes[ANY] = self._add(room, self._box("any", "any state"))
         self._add(room, end, Place(site, "done"))
 
-        for row in machine.get("rows", ()):
-            label = [*wording.row(row), wording.spends(row.get("spends", [])) if phases else ""]
+        for row, label in wording.rows(machine):
+            label.append(wording.spends(row.get("spends", [])) if phases else "")
             keys = [Step(site, row["row"])]
             self._join(room, boxes[row["source"]], boxes[row["to"]], keys, label, "row")
         for source, event, to, spends in machine["links"]:
@@ -194,8 +196,8 @@ class _Pen:
             elif event.startswith("next:"):
                 self._join(room, boxes[source], boxes[to], keys, (), "row")
             elif source != ANY and boxes[source] is not end:
-                stop = "until" if "until" in machine else "reply"
-                self._join(room, boxes[source], boxes[to], keys, [stop * (event == "until")])
+                label = ["until" if "until" in machine else "reply"] if event == "until" else []
+                self._join(room, boxes[source], boxes[to], keys, label)
 
     # Agents.
 
@@ -210,9 +212,9 @@ class _Pen:
         self._join(room, start, boxes[entry], self._places(Site(entry, entry), first, PHASES[:1]))
         for at, box in boxes.items():
             agent, site = self._machines[at], Site(entry, at)
-            for row in agent.get("rows", ()):
-                if row.get("agent") in boxes and self._is_first(site, row):
-                    label = [f"in {split(row['source'])[0]}", *wording.row(row)]
+            for row, label in wording.rows(agent):
+                if row.get("agent") in boxes:
+                    label.insert(0, f"in {split(row['source'])[0]}")
                     self._join(
                         room, box, boxes[row["agent"]], [Step(site, row["row"])], label, "row"
                     )
@@ -250,9 +252,11 @@ class _Pen:
                 runs, key = tool["runs"], Place(site, name, tool=True)
                 box = self.machine(runs, self._machines[runs]["name"], [], depth + 1)
                 self._add(room, box, key)
-                for state, caller in zip(agent["states"], callers, strict=True):
-                    if name in state.get("tools", ()):
-                        self._join(room, caller, box, (), [f"{name}()"], "uses")
+                pairs = zip(agent["states"], callers, strict=True)
+                users = [caller for state, caller in pairs if name in state.get("tools", ())]
+                keys = [key] if len(users) == 1 else []  # A path does not say which state called.
+                for caller in users:
+                    self._join(room, caller, box, keys, [f"{name}()"], "uses")
         room.boxes.append(end)
         return room
 
@@ -283,12 +287,11 @@ class _Pen:
         entered = self._steps(site, states[:1], "guardrail_in", "passed")
         self._join(room, start, boxes[states[0].get("name")], entered)
         never_reply = set()
-        for row in agent.get("rows", ()):
+        for row, label in wording.rows(agent):
             (source, _), (to, phase) = split(row["source"]), split(row["to"])
             if row["event"] == "reply" and not ("when" in row or "limit" in row):
                 never_reply.add(source)
-            if "agent" not in row and self._is_first(site, row):
-                label = wording.row(row)
+            if "agent" not in row:
                 if phases:
                     label += [f"to {phase}", wording.spends(row.get("spends", []))]
                 target = out if phase == "guardrail_out" else boxes[to]
@@ -318,10 +321,6 @@ class _Pen:
 
     def _replies(self, state: Json) -> bool:
         return any(link[1] == "reply" for link in self._outline["loops"][state["loop"]])
-
-    def _is_first(self, site: Site, row: Json) -> bool:
-        """An `EXHAUSTED` row has an edge from each phase that leads to a turn, and one arrow."""
-        return Step(site, row["row"]) not in self.marks
 
     @staticmethod
     def _places(site: Site, states: Iterable[Json], phases: Sequence[str]) -> list[Place]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
+
 from haltwise.states.outline import Json
 
 _SIDES = {"guardrail_in": "input guardrails", "guardrail_out": "output guardrails"}
@@ -16,9 +19,18 @@ def event(name: str) -> str:
     return tool if kind == "returned" else f"{kind}({tool})"
 
 
-def row(edge: Json) -> list[str]:
-    terms = ", ".join(f"{name}={edge[name]}" for name in ("limit", "delay") if name in edge)
-    return [event(edge["event"]), f"when {edge['when']}" if "when" in edge else "", terms]
+def rows(part: Json) -> Iterator[tuple[Json, list[str]]]:
+    """Each row with its label. Rows that compete for an event are numbered, as the first wins."""
+    # An EXHAUSTED row has an edge from each phase that leads to a turn.
+    edges = {edge["row"]: edge for edge in part.get("rows", ())}.values()
+    rivals = Counter((edge["source"], edge["event"]) for edge in edges)
+    seen: Counter[tuple[str, str]] = Counter()
+    for edge in edges:
+        key = edge["source"], edge["event"]
+        seen[key] += 1
+        on = f"{seen[key]}: {event(key[1])}" if rivals[key] > 1 else event(key[1])
+        terms = ", ".join(f"{name}={edge[name]}" for name in ("limit", "delay") if name in edge)
+        yield edge, [on, f"when {edge['when']}" if "when" in edge else "", terms]
 
 
 def spends(budgets: list[str]) -> str:

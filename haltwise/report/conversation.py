@@ -1,0 +1,44 @@
+"""A prompt's items as entries: each message, call, result and handoff."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from haltwise.engine.codec import Json
+from haltwise.engine.content import shown
+from haltwise.engine.items import HandoffItem, MessageItem, RunItem, ToolCallItem, ToolResultItem
+from haltwise.report import wording
+from haltwise.states.diagram.figure import visible
+
+
+def entries(items: Iterable[RunItem]) -> list[Json]:
+    return [_entry(item) for item in items]
+
+
+def _entry(item: RunItem) -> Json:
+    if isinstance(item, MessageItem):
+        if item.role == "user":
+            return _said("user", "user", wording.content(item.message))
+        return _said("model", item.agent, item.text)
+    if isinstance(item, ToolCallItem):
+        return _said("model", f"{item.agent} calls {item.name}", item.call.arguments)
+    if isinstance(item, ToolResultItem):
+        return _result(item)
+    if isinstance(item, HandoffItem):
+        return _said("guard", f"{item.agent} hands off to {item.target}", "")
+    return _said("bad", f"{item.agent} failed to hand off to {item.target}", item.reason)
+
+
+def _result(item: ToolResultItem) -> Json:
+    ok, sent = item.status == "ok", item.result.content
+    status = "returned" if ok else item.status.replace("_", " ")
+    entry = _said("tool" if ok else "bad", f"{item.name}: {status}", wording.content(item.result))
+    if item.output is not None and not item.result.media and shown(item.output) != sent:
+        entry["whole"] = visible(wording.value(item.output))
+    if item.nested:
+        entry["nested"] = entries(item.nested)
+    return entry
+
+
+def _said(kind: str, who: str, text: str) -> Json:
+    return {"kind": kind, "who": visible(who), "text": visible(text)}

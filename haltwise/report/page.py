@@ -1,0 +1,86 @@
+"""The page: diagrams as inert templates, all else as JSON that the script sets as text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from html import escape
+from importlib.resources import files
+from string import Template
+
+from haltwise.budgets.errors import UsageError
+from haltwise.engine.codec import Json
+from haltwise.engine.thread import StoredPrompt, Thread, reading
+from haltwise.report import conversation, ending, spend
+from haltwise.report.timeline import Timeline
+from haltwise.report.trail import Trail
+from haltwise.states.diagram import svg
+from haltwise.states.diagram.figure import Figure, visible
+from haltwise.states.diagram.sketch import sketch
+
+MAX_PHASED_STATES = 100
+"""Past this many states in all, the page has no view of the phases."""
+
+
+def render(thread: Thread, thread_id: str) -> str:
+    """The report on `await checkpointer.read(thread_id)`. It needs no definition.
+
+    Raises `CheckpointError` if the thread is damaged.
+    """
+    if not isinstance(thread, Thread) or not thread.prompts:
+        raise UsageError("A report needs a stored thread: await checkpointer.read(thread_id).")
+    figures: list[Figure] = []
+    views: dict[int, list[int]] = {}
+    prompts = []
+    with reading():
+        for prompt in thread.prompts:
+            # Prompts share one outline until the definition changes.
+            if id(prompt.outline) not in views:
+                drawn = _figures(prompt.outline)
+                views[id(prompt.outline)] = [len(figures) + at for at in range(len(drawn))]
+                figures += drawn
+            prompts.append(_prompt(prompt, views[id(prompt.outline)], figures))
+    style, script = _asset("report.css"), _asset("report.js")
+    return Template(_asset("report.html")).substitute(
+        thread_id=escape(visible(thread_id)),
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+        figures="".join(f"<template>{svg.write(figure)}</template>" for figure in figures),
+        data=json.dumps(prompts, separators=(",", ":")).replace("<", r"\u003c"),
+    )
+
+
+def _figures(outline: Json) -> list[Figure]:
+    states = sum(len(machine["states"]) for machine in outline["machines"])
+    levels = (False, True) if states <= MAX_PHASED_STATES else (False,)
+    return [sketch(outline, phases=phases) for phases in levels]
+
+
+def _prompt(prompt: StoredPrompt, views: list[int], figures: list[Figure]) -> Json:
+    timeline = Timeline(prompt, Trail(prompt.outline, [figures[at] for at in views]))
+    machines = prompt.outline["machines"]
+    return {
+        "target": visible(f"{machines[0]['kind']} {prompt.target}"),
+        "status": prompt.status,
+        "brief": timeline.steps[0]["brief"],
+        "views": views,
+        # A plain agent has no states of its own to show.
+        "phases": len(machines) == 1 and "name" not in machines[0]["states"][0],
+        "ending": ending.describe(prompt),
+        "meters": spend.meters(prompt),
+        "inner": spend.inner_meters(timeline.visits.values()),
+        "spenders": spend.spenders(prompt),
+        "steps": timeline.steps,
+        "conversation": conversation.entries([*prompt.prompt, *prompt.items]),
+    }
+
+
+def _asset(name: str) -> str:
+    return (files("haltwise.report") / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

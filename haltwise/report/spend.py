@@ -1,0 +1,118 @@
+"""What a prompt spent against each of its limits, and who spent it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from haltwise.budgets.money import to_dollars
+from haltwise.engine.agent import AgentMachine
+from haltwise.engine.codec import Json
+from haltwise.engine.items import RunItem, ToolResultItem
+from haltwise.engine.thread import StoredPrompt
+from haltwise.report import wording
+from haltwise.report.trail import Visit
+from haltwise.states.diagram.figure import visible
+from haltwise.states.diagram.sketch import Place
+
+_SHOW: dict[str, Callable[[Any], str]] = {
+    "cost_budget": wording.dollars,
+    "time_budget": wording.seconds,
+}
+_COUNTED_IN_MOVES = {"max_steps": ("Node visits", "step"), "max_handoffs": ("Handoffs", "handoff")}
+
+
+def meters(prompt: StoredPrompt) -> list[Json]:
+    """One for each limit of the run, and for the usual measures even where they have none."""
+    root, total = prompt.outline["machines"][0], wording.Sum()
+    for entry in prompt.ledger:
+        total.add(entry)
+    limits = {name: limit for name, limit in prompt.limits.items() if limit is not None}
+    for name, own in root.get("limits", {}).items():
+        limits[name] = min(own, limits.get(name, own))
+    # Only a pause or an ending records these counts.
+    counted = prompt.status != "interrupted"
+    turns, calls = (prompt.turns, prompt.tool_calls) if counted else (None, None)
+    took = max(record.get("at", 0) for record in prompt.records)
+
+    meter = partial(_meter, limits)
+    turn_limits = [name for name in ("max_turns", "turn_budget") if name in limits]
+    found = [meter("Turns", name, turns) for name in turn_limits or ["max_turns"]]
+    found += [
+        meter("Tool calls", "tool_call_budget", calls),
+        meter("Tokens", "token_budget", total.tokens, total.used),
+        meter("Cost", "cost_budget", to_dollars(total.atto), total.cost),
+        meter("Time", "time_budget", took),
+    ]
+    if "repeat_budget" in limits:
+        found.append(meter("Repeats", "repeat_budget", _repeats(prompt.items) if counted else None))
+    for name, (label, budget) in _COUNTED_IN_MOVES.items():
+        if name in limits:
+            found.append(meter(label, name, _moves_spending(prompt, root, budget)))
+    return found
+
+
+def inner_meters(visits: Iterable[tuple[Visit, wording.Sum]]) -> list[Json]:
+    """For each node's or nested agent's limit on turns, tokens or cost: its fullest visit."""
+    fullest: dict[tuple[Place, str], Json] = {}
+    for (place, limits, _), spent in visits:
+        used = {
+            "max_turns": spent.turns,
+            "turn_budget": spent.turns,
+            "token_budget": spent.tokens,
+            "cost_budget": to_dollars(spent.atto),
+        }
+        for name in filter(limits.__contains__, used):
+            meter = _meter(limits, visible(place.state), name, used[name])
+            if meter["share"] >= fullest.get((place, name), meter)["share"]:
+                fullest[place, name] = meter
+    return list(fullest.values())
+
+
+def _meter(limits: Json, label: str, name: str, used: Any, text: str = "") -> Json:
+    show = _SHOW.get(name, "{:,}".format)
+    limit = Decimal(str(limits[name])) if name in limits else None
+    share = None
+    if limit is not None and used is not None:
+        share = float(Decimal(used) / limit) if limit else 1
+    return {
+        "label": label,
+        "used": text or ("not on record" if used is None else show(used)),
+        "limit": "no overall limit" if limit is None else f"of {show(limit)} · {name}",
+        "share": share,
+    }
+
+
+def spenders(prompt: StoredPrompt) -> list[list[str]]:
+    """Rows of machine, model, requests, tokens and cost."""
+    sums: dict[tuple[str, str], wording.Sum] = defaultdict(wording.Sum)
+    for entry in prompt.ledger:
+        sums["/".join(entry.path), entry.model].add(entry)
+    return [
+        [visible(path), visible(model), f"{each.requests:,}", each.used, each.cost]
+        for (path, model), each in sums.items()
+    ]
+
+
+def _moves_spending(prompt: StoredPrompt, root: Json, budget: str) -> int:
+    rows = {row["row"] for row in root.get("rows", ()) if budget in row.get("spends", ())}
+    links = {(source, event) for source, event, _, spends in root["links"] if budget in spends}
+    return sum(
+        len(move.path) == 1 and (move.row in rows or (move.source, move.event) in links)
+        for move in prompt.transitions
+    )
+
+
+def _repeats(items: Iterable[RunItem]) -> int:
+    same = Counter((AgentMachine.identity(i.call), i.result.content) for i in _results(items))
+    return max(same.values(), default=1) - 1
+
+
+def _results(items: Iterable[RunItem]) -> Iterator[ToolResultItem]:
+    for item in items:
+        if isinstance(item, ToolResultItem) and item.status != "not_run":
+            yield item
+            yield from _results(item.nested)

@@ -1,0 +1,127 @@
+"""Runs of every kind of ending, each stored as a thread and read back."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from haltwise import (
+    Agent,
+    Answer,
+    Approve,
+    BudgetConfig,
+    Guardrail,
+    LLMError,
+    MemoryCheckpointer,
+    Price,
+    Runner,
+    TokenUsage,
+    Verdict,
+)
+from haltwise.testing import ScriptedLLM, call
+from tests.states.diagram_samples import HOSTILE, desk, hostile_graph, look, pipeline, support
+
+RECEIPT = '{"order_id": "A-17", "amount": 42}'
+
+
+def model(script):
+    return ScriptedLLM(script, usage=TokenUsage(400, 30), price=Price(input=2.5, output=10))
+
+
+class Desk:
+    """One thread in a store."""
+
+    def __init__(self):
+        self.store = MemoryCheckpointer()
+        self.options = {"checkpointer": self.store, "thread_id": "t", "raise_on_error": False}
+
+    def run(self, target, prompt, script, **options):
+        kind = type(target).__name__.lower()
+        run = Runner.run if kind == "agent" else getattr(Runner, f"run_{kind}")
+        self.result = run(target, prompt, llm=model(script), **self.options, **options)
+        return self
+
+    def answer(self, target, decision, script=()):
+        answers = {self.result.interrupts[0].id: decision}
+        self.result = Runner.resume(target, answers=answers, llm=model(script), **self.options)
+        return self
+
+    @property
+    def records(self):
+        return elsewhere(self.store.records("t"))
+
+    @property
+    def thread(self):
+        return elsewhere(self.store.read("t"))
+
+
+def elsewhere(coroutine):
+    """Playwright's sync API keeps a loop running in the test's own thread."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, coroutine).result()
+
+
+def refund():
+    script = [
+        ["Let me check who you are.", call("verify", email="ada@example.com", pin="4417")],
+        call("find_order", order_id="A-17"),
+        call("refund", order_id="A-17"),
+        RECEIPT,
+    ]
+    budget = BudgetConfig(cost_budget=0.05, token_budget=20_000, tool_call_budget=5)
+    prompt = "I am ada@example.com, PIN 4417. Refund order A-17."
+    return Desk().run(desk, prompt, script, budget=budget)
+
+
+def tripped():
+    """The model fails while a guardrail that will trip is still deciding."""
+    asked = asyncio.Event()
+
+    def down(request):
+        asked.set()
+        return LLMError("The provider is overloaded.", kind="server")
+
+    async def no_secrets(prompt):
+        await asked.wait()
+        return Verdict.trip("The prompt holds a password.")
+
+    guardrail = Guardrail(no_secrets, run_in_parallel=True)
+    agent = Agent("helper", tools=[look], input_guardrails=[guardrail])
+    return Desk().run(agent, "My password is hunter2.", down)
+
+
+def nested(*, answered=True):
+    verdicts = iter(["no", "yes"])
+
+    def script(request):
+        if request.agent == "writer":
+            return call("search", query="owls") if request.turn == 1 else "Owls hunt at night."
+        return next(verdicts) if request.agent == "lawyer" else "yes"
+
+    run = Desk().run(pipeline, "Write about owls.", script)
+    return run.answer(pipeline, Answer("Yes")) if answered else run
+
+
+def conversation():
+    """A prompt with a nested agent, a handoff and an approval, and a second that pauses."""
+    first = [
+        call("librarian", input="Find the invoice."),
+        "It is invoice 7.",
+        call("look", query="7"),
+        call("transfer_to_billing"),
+        call("pay", amount=7),
+    ]
+    run = Desk().run(support, "Pay my invoice.", first).answer(support, Approve(), ["Paid."])
+    return run.run(support, "And the next one.", [call("pay", amount=8)])
+
+
+def long(turns):
+    def script(request):
+        return call("look", query=str(request.turn)) if request.turn < turns else "Done."
+
+    return Desk().run(Agent("looker", tools=[look]), "Look.", script, max_turns=turns)
+
+
+def hostile():
+    text = " ".join(HOSTILE).replace("\ud800", "")
+    graph = hostile_graph([name.replace("\ud800", "") for name in HOSTILE])
+    calls = [text, call(text, text=text)]
+    return Desk().run(graph, text, lambda request: calls if request.turn == 1 else text)
