@@ -23,8 +23,9 @@ from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.config import LLMConfig
 from haltwise.providers.errors import LLMError
 from haltwise.providers.items import Image, UserMessage
-from haltwise.providers.llm import LLMRequest, Schema, user_code
+from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, Schema, user_code
 from haltwise.providers.local import LocalLLM, process
+from haltwise.providers.local.forced import complete_forced
 from tests.providers.local_models import Hub, needs_extra, write_model
 
 posix = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
@@ -139,6 +140,22 @@ def test_requests_that_cannot_be_served_are_refused_before_any_download(hub, tmp
     with pytest.raises(UsageError, match="inside a tool"):
         anyio.run(in_a_tool)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("name", ["pay", "final_output"])
+def test_a_forced_reply_becomes_a_call_or_the_output_exactly_as_written(name):
+    written = '{"amount": 0.10, "name": "}"}'
+
+    class Chat(LLM):
+        async def acomplete(self, request):
+            return LLMResponse(f'{{ "name": "{name}",\n "arguments": {written} }}\n')
+
+    asked = replace(request(), tools=(Schema("pay", {}),), output=Schema("Receipt", {}))
+    reply = anyio.run(complete_forced, Chat(), asked)
+    seen = reply.stop, reply.text, [(call.name, call.arguments) for call in reply.calls]
+    assert seen == (
+        ("tool_calls", "", [(name, written)]) if name == "pay" else ("end", written, [])
+    )
 
 
 @needs_extra

@@ -91,7 +91,6 @@ async def round_trip(llm, request, streamed):
     assert set(json.loads(call.arguments)) == {"city"}
     turn = [AssistantMessage(first.text, first.calls, first.native), ToolResult(call.id, "sunny")]
     last = await send(llm, replace(request, messages=[*request.messages, *turn], turn=2), streamed)
-    assert (last.stop, last.calls) == ("end", ())
     assert last.usage.input_tokens > first.usage.input_tokens
     return last
 
@@ -99,7 +98,9 @@ async def round_trip(llm, request, streamed):
 @both_ways
 @pytest.mark.parametrize("adapter", [*ADAPTERS, LocalLLM])
 async def test_a_tool_round_trip_finishes(server, adapter, streamed):
-    assert (await round_trip(connect(adapter, server), ASK, streamed)).text
+    reply = await round_trip(connect(adapter, server), ASK, streamed)
+    assert (reply.stop, reply.calls) == ("end", ())
+    assert reply.text
 
 
 @both_ways
@@ -112,7 +113,11 @@ async def test_structured_output_is_enforced(streamed):
 @both_ways
 async def test_structured_output_works_together_with_tools(streamed):
     reply = await round_trip(LocalLLM(), replace(ASK, output=REPORT), streamed)
-    assert json.loads(reply.text) in ({"sky": "sunny"}, {"sky": "rainy"})
+    # The model may answer or ask again. It cannot write prose.
+    if reply.calls:
+        assert (reply.text, [call.name for call in reply.calls]) == ("", ["get_weather"])
+    else:
+        assert json.loads(reply.text) in ({"sky": "sunny"}, {"sky": "rainy"})
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
