@@ -318,12 +318,25 @@ class Driver:
 
 
 class Inside:
-    """What `user_code` holds: where a run that the user's code starts belongs."""
+    """What `user_code` holds: where a run that the user's code starts belongs.
+
+    Another engine's worker may put its own object there, with `name`, `thread` and
+    `async execute(launch)`.
+    """
 
     __slots__ = ("core", "driver", "effect")
 
     def __init__(self, core: Core, effect: RunCode, driver: Driver | None) -> None:
         self.core, self.effect, self.driver = core, effect, driver
+
+    @property
+    def name(self) -> str:
+        return self.effect.name
+
+    @property
+    def thread(self) -> int | None:
+        """The thread of the event loop that serves the run around it."""
+        return self.driver.thread if self.driver else None
 
 
 def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:

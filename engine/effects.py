@@ -154,8 +154,9 @@ class RunGuardrail(RunCode):
 
 
 class RunHandler(RunCode):
-    """One of `error_handlers`."""
+    """One of `error_handlers`. It needs a timeout of its own, as the run's time may be up."""
 
+    timeout = 30
     exact = True
 
 

@@ -187,6 +187,10 @@ class Episode:
 
     def answer(self, answers: Mapping[str, Decision]) -> None:
         """Take all of `answers` or, if one does not fit, none."""
+        for ask, decision in self.check(answers):
+            self.core.step(ask, Returned(decision), self.core.now)
+
+    def check(self, answers: Mapping[str, Decision]) -> list[tuple[Ask, Decision]]:
         asks = {ask.interrupt.id: ask for ask in self.asks}
         checked = []
         for asked, decision in answers.items():
@@ -206,8 +210,7 @@ class Episode:
                 )
                 decision = replace(decision, value=value)
             checked.append((ask, decision))
-        for ask, decision in checked:
-            self.core.step(ask, Returned(decision), self.core.now)
+        return checked
 
     def cancel(self, *, hard: bool = True) -> None:
         self.cancelled = self.cancelled or not self.machine.finished

@@ -150,14 +150,17 @@ class Execution:
         replay.recover(episode)
 
     def _join(self, inside: Inside) -> None:
+        if not isinstance(inside, Inside) or inside.thread not in (None, threading.get_ident()):
+            raise UsageError(
+                f"A run inside {inside.name} cannot be streamed, away from the event loop of the "
+                "run around it. Use Runner.arun or Runner.run."
+            )
         launch, host = self.launch, host_of(inside)
         if launch.checkpointer or launch.answers is not None:
             raise UsageError(
                 f"A run inside {host.name} is part of the run around it, and is stored and resumed "
                 "with that. Give it no checkpointer, and do not resume it by itself."
             )
-        if inside.driver and inside.driver.thread != threading.get_ident():
-            raise UsageError(f"To stream a run inside {host.name}, make {host.name} async.")
         self.driver = inside.driver or Driver(inside.core)
         self.driver.tick()
         sinks = tuple(each.events for each in self._listeners)

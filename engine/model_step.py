@@ -169,8 +169,9 @@ class ModelStep(CallModel):
                 LLMError(f"{self.name} gave no reply in {self.timeout} s.", kind="timeout")
             )
         else:
-            # A lost request has been charged by the recovery that found it.
-            self._charge(None, "cancelled", sent=outcome is Cut.INTERRUPTED)
+            self._withheld = None
+            why = "lost" if outcome is Cut.LOST else "cancelled"
+            self._charge(None, why, sent=outcome is not Cut.SKIPPED)
             if not machine.stopping:
                 ModelStep(machine, self._model, self._place, self._retries).send()
 
@@ -195,7 +196,7 @@ class ModelStep(CallModel):
             machine.fail(OutputTruncated(f"The reply of {name} stopped at its output cap. {hint}"))
 
     def _failed(self, error: ModelError) -> None:
-        machine = self._machine
+        machine, self._withheld = self._machine, None
         if not isinstance(error, LLMError):
             self._charge(None, type(error).__name__)
             machine.fail(error)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Self
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
-from haltwise.budgets.errors import UsageError
+from haltwise.budgets.errors import RunError, UsageError
 from haltwise.engine import replay
 from haltwise.engine.driver import Inside
 from haltwise.engine.effects import Ask, AwaitBudget, Effect, Outcome, RunCode
@@ -170,6 +170,18 @@ class Run(Generic[OutputT]):
 
     def answer(self, answers: Mapping[str, Decision]) -> None:
         self._episode.answer(answers)
+
+    def check(self, answers: Mapping[str, Decision]) -> None:
+        """Raise what `answer` would, and change nothing."""
+        self._episode.check(answers)
+
+    def tick(self, at: float) -> None:
+        """Move the clock on to `at`, ahead of a step that no outcome brings about."""
+        self._core.now = max(self._core.now, at)
+
+    def fail(self, error: RunError) -> None:
+        """Stop the run because of a failure of the driver's own."""
+        self._episode.fail(error)
 
     def cancel(self) -> None:
         self._episode.cancel()

@@ -241,7 +241,7 @@ async def execute(call: Launch) -> RunResult[Any]:
     if inside is not None:
         if not isinstance(inside, Inside):  # Another engine's worker, such as a Temporal activity.
             return call.deliver(await inside.execute(call))
-        if inside.driver and inside.driver.thread != threading.get_ident():
+        if inside.thread not in (None, threading.get_ident()):
             return await anyio.to_thread.run_sync(
                 block, call
             )  # A sync tool with a loop of its own.
@@ -261,12 +261,12 @@ def block(call: Launch) -> RunResult[Any]:
         except Paused as pause:  # It is for the tool's own thread to raise.
             ending.append(pause)
 
+    if inside and inside.thread == threading.get_ident():
+        raise UsageError(
+            f"{inside.name} is async, so a blocking run there would stop the run around it. "
+            "Use `await Runner.arun(...)`."
+        )
     if isinstance(inside, Inside) and inside.driver:
-        if inside.driver.thread == threading.get_ident():
-            raise UsageError(
-                f"{inside.effect.name} is async, so a blocking run there would stop the run around "
-                "it. Use `await Runner.arun(...)`."
-            )
         anyio.from_thread.run(attempt, token=inside.driver.token)
     elif _loop_is_running():
         with anyio.from_thread.start_blocking_portal() as portal:

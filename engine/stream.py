@@ -48,7 +48,9 @@ class RunStream(Generic[OutputT]):
     async def _run(self, execution: Execution) -> None:
         try:
             self._result = await execution.run()
-        except (Exception, KeyboardInterrupt, SystemExit) as error:
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:
             self._crash = error
         finally:
             self._feed.close()

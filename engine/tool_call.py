@@ -10,7 +10,7 @@ from haltwise.budgets.errors import RunError
 from haltwise.engine.call import Call
 from haltwise.engine.effects import Cut, Outcome, Returned, RunTool
 from haltwise.engine.events import ToolStartEvent
-from haltwise.engine.frame import Frame
+from haltwise.engine.frame import Frame, Sinks
 from haltwise.engine.gate import Gate
 from haltwise.engine.interrupts import Approve
 from haltwise.engine.items import ToolStatus
@@ -46,6 +46,12 @@ class ToolRun(Call):
         super().__init__(machine)
         self.machine, self.at, self.call, self.tool = machine, at, call, tool
         self.name, self.arguments, self.idempotent = tool.name, arguments, tool.idempotent
+        if self.text_sinks:
+            self.hear_text(self.text_sinks)
+
+    def hear_text(self, sinks: Sinks) -> None:
+        holding = any(guardrail.hold_text for guardrail in self.tool.guards.output)
+        self.text_sinks = () if holding else sinks
 
     def start(self) -> None:
         guardrails = self.tool.guards.input
