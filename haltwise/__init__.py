@@ -68,6 +68,7 @@ from haltwise.providers.phrases import Phrases
 from haltwise.providers.responses import OpenAIResponses
 from haltwise.providers.window import HistoryWindow
 from haltwise.states.agent import Agent, Handoff, HandoffConfig, State
+from haltwise.states.check import check
 from haltwise.states.check.report import Bound, Finding, Report
 from haltwise.states.check.rules import Rule, at_most, before, never_after, only_after, only_in
 from haltwise.states.check.trace import Trace
@@ -224,6 +225,7 @@ __all__ = [
     "Verdict",
     "at_most",
     "before",
+    "check",
     "draw",
     "failed",
     "function_tool",

@@ -13,8 +13,9 @@ _WORDING = {
     "reply":   "the model replies",
     "error":   "the model's request fails",
     "tool":    "{name} {value}",
-    "node":    "the function {value}",
-    "hook":    "the handoff to {name} {value}",
+    "starts":  "{name} starts",
+    "node":    "the node {value}",
+    "hook":    "the code of the handoff to {name} {value}",
     "when":    "{name} {value}",
     "row":     "{value}",
     "until":   "the swarm's `until` holds",
@@ -37,13 +38,14 @@ class Step(NamedTuple):
     | calls | the state | the names that the reply calls. With none, it calls an unlisted tool |
     | reply, error | the state | |
     | tool | the tool | "ok", "failed", "retry", "rejected" or "blocked" |
-    | node, hook | the node, or the handoff's target | "ok" or "failed" |
+    | starts | the tool whose start breaks the rule | |
+    | node, hook | for a hook, the handoff's target | "ok" or "failed" |
     | when | the guard | True, False or "failed" |
     | row | the machine | the row that fires, as text |
     | member, waits | the member, or the child that is left under way | |
     | prompt, until, expires, cancel | | |
 
-    `begin`, `items` (of a `Map`) and `unwinds` are for a replay, and are not printed.
+    `begin` (of a child machine) and `items` (of a `Map`) are for a replay, and are not printed.
     """
 
     kind: str

@@ -1,0 +1,309 @@
+"""The flow of an agent run, through all of its handoffs.
+
+Calls that the engine would run side by side are taken one after another, in either order. That
+loses nothing, because a rule only counts starts and orders them against results. An agent used as
+a tool may also be left under way while the reply's later calls run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from haltwise.states.agent import Agent, AgentTool, Handoff
+from haltwise.states.check.catalog import Place
+from haltwise.states.check.flow import (
+    CALLS,
+    CUT,
+    FAILED,
+    FAR_FETCHED,
+    FINISHED,
+    STEP,
+    TURNS,
+    Call,
+    Flow,
+    Location,
+    Move,
+    Op,
+    Var,
+    index,
+    put,
+    require,
+    room,
+    spent,
+    take,
+    try_row,
+    use,
+)
+from haltwise.states.check.rules import Seen
+from haltwise.states.check.trace import Step
+from haltwise.states.definition import Definition
+from haltwise.states.plan import Plan, Stage
+from haltwise.states.run_table import place, split
+from haltwise.states.table import Edge
+from haltwise.states.tool import Tool
+
+ASKED: Var = ("asked", None)
+"""The tools and handoffs of the state that the reply in hand was asked in."""
+OPEN: Var = ("open", None)
+"""The children that have been left under way."""
+
+ANYWHERE: Any = (..., ...)
+"""As the state in which an agent is parked: whichever an earlier prompt may have left it in."""
+
+_ALONE = require(OPEN, lambda count: not count)
+_TURN, _CALL, _FORGET = take(TURNS), take(CALLS), put(ASKED, None)
+
+
+class Seat:
+    """An active agent. In a swarm, `member` is whose turn it is."""
+
+    def __init__(self, plan: Plan, member: str | None, within: tuple[Place, ...]) -> None:
+        self.plan, self.member, self.within = plan, member, within
+        self.name = plan.agent.name
+        self.path = (member,) if member else ()
+        self.visits: Var = ("visits", self.name)
+        self.parked: Var = ("parked", self.name)
+
+    @cached_property
+    def edges(self) -> Mapping[tuple[str, str], list[Edge]]:
+        return index(self.plan.table)
+
+    def at(self, name: str) -> Location:
+        """The location for a state of its table."""
+        return (split(name)[1], self, self.plan.stage_at[name])
+
+    def on(self, stage: Stage, phase: str, event: str) -> list[Edge]:
+        return self.edges.get((place(stage.name, phase), event), [])
+
+    def entered(self, stage: Stage) -> Seen:
+        return Seen("enter", self.name, place(stage.name, "llm_step"))
+
+    def later(self, stage: Stage) -> Stage:
+        """Where a later prompt finds it, if it was left in `stage`."""
+        return self.plan.stages[stage.next_prompt] if stage.next_prompt else stage
+
+    def park(self, stage: Stage) -> tuple[Op, ...]:
+        return (put(self.parked, (stage, self.later(stage))),) if len(self.plan.stages) > 1 else ()
+
+    def move(self, to: Location, length: int = 0, *steps: Step, **fields: Any) -> Move:
+        return Move(to, length, steps=steps, path=self.path, **fields)
+
+
+class AgentFlow(Flow):
+    """Only the `root` of a check has later prompts. Its methods named for phases are locations."""
+
+    members: Mapping[str, Plan] = {}
+
+    def __init__(
+        self, target: Definition, flow_of: Callable[[Agent[Any]], Flow], root: bool
+    ) -> None:
+        self.target, self.root, self._flow_of = target, root, flow_of
+        self._seats: dict[tuple[Plan, str | None], Seat] = {}
+        super().__init__(target.name, ("opening",))
+
+    def seat(self, plan: Plan, member: str | None) -> Seat:
+        if (plan, member) not in self._seats:
+            within = ((self.name, member),) if member else ()
+            self._seats[plan, member] = Seat(plan, member, within)
+        return self._seats[plan, member]
+
+    def opening(self) -> Iterator[Move]:
+        assert isinstance(self.target, Agent)
+        _ = self.target.plan.team  # Variables go by name, as in the engine, which refuses a clash.
+        seat = self.seat(self.target.plan, None)
+        yield self._begin(seat, seat.plan.first)
+
+    def arrive(self, seat: Seat) -> Iterator[Move]:
+        """An agent starts in its first state, or goes on in the one that it was left in."""
+        plan, var = seat.plan, seat.parked
+        if len(plan.stages) == 1:
+            yield self._begin(seat, plan.first)
+            return
+        unpark = put(var, None)
+        yield self._begin(seat, plan.first, require(var, lambda v: v in (None, ANYWHERE)), unpark)
+        leaving = {edge.row.source for edge in plan.table.edges if edge.row and edge.handoff}
+        for left in plan.stages.values():
+            if self.members or left.declared_handoffs or left.name in leaving:
+                for stage in dict.fromkeys((left, seat.later(left) if self.root else left)):
+                    move = self._begin(seat, stage, _parked_in(var, stage), unpark)
+                    move.length, move.needs = 1, seat.entered(left)
+                    yield move
+
+    def _begin(self, seat: Seat, stage: Stage, *ops: Op) -> Move:
+        return seat.move(("guardrail_in", seat, stage), ops=ops, seen=(seat.entered(stage),))
+
+    # The phases of the run table.
+
+    def guardrail_in(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        yield from self._next_turn(seat, stage, "guardrail_in", "passed")
+
+    def llm_step(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        state = stage.name or ""
+        if seat.on(stage, "llm_step", "reply"):
+            to = ("fire", seat, stage, "llm_step", "reply", 0)
+            yield seat.move(to, STEP - 2, Step("reply", state))
+        calls = Step("calls", state, ())
+        offered = put(ASKED, frozenset((*stage.tools, *stage.handoffs.values())))
+        for _, move in self._dispatch(seat, stage):
+            move.ops, move.steps = (offered, *move.ops), (calls, *move.steps)
+            yield move
+        yield seat.move(seat.at(seat.on(stage, "llm_step", "calls")[0].to), STEP, calls)
+        yield seat.move(self.end(FAILED, seat, stage), STEP - 1, Step("error", state))
+        yield seat.move(self.end(CUT, seat, stage))
+
+    def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        yield from self._next_turn(seat, stage, "tool_exec", "results")
+        for name, move in self._dispatch(seat, stage):
+            move.ops, move.length = (_offered(name), *move.ops), move.length + 1
+            yield move
+
+    def handoff(self, seat: Seat, stage: Stage, handoff: Handoff) -> Iterator[Move]:
+        target = handoff.agent
+        leaves = target.name in self.members
+        hooked = handoff.hook or (handoff.filter and not leaves)
+        steps = (Step("hook", target.name, "ok"),) if hooked else ()
+        if leaves:
+            yield seat.move(self.finish(seat, stage, target.name), 0, *steps, ops=(_FORGET,))
+        else:
+            to = ("arrive", self.seat(target.plan, seat.member))
+            yield seat.move(to, 0, *steps, ops=(_FORGET, *seat.park(stage)))
+        if hooked:
+            stays = handoff.config.on_error == "continue"
+            to = ("stay", seat, stage) if stays else self.end(FAILED, seat, stage)
+            yield seat.move(to, STEP, Step("hook", target.name, "failed"))
+        yield seat.move(self.end(CUT, seat, stage), 5)
+
+    def stay(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        yield from self._next_turn(seat, stage, "handoff", "failed")
+
+    def guardrail_out(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        yield seat.move(self.finish(seat, stage, None), ops=(_FORGET,))
+        yield seat.move(self.end(CUT, seat, stage), 5)
+
+    def _next_turn(self, seat: Seat, stage: Stage, phase: str, event: str) -> Iterator[Move]:
+        limit, to = stage.max_turns, seat.at(seat.on(stage, phase, event)[0].to)
+        visit = (use(seat.visits, limit),) if limit else ()
+        yield seat.move(to, ops=(_ALONE, _FORGET, _TURN, *visit), turn=(seat, stage))
+        if limit:
+            to = ("fire", seat, stage, phase, "exhausted", 0)
+            yield seat.move(to, ops=(_ALONE, _FORGET, spent(seat.visits, limit)))
+        yield seat.move(self.end(CUT, seat, stage), 5)
+        yield Move(self.end(FAILED, seat, stage), FAR_FETCHED, steps=(Step("expires"),))
+
+    def fire(self, seat: Seat, stage: Stage, phase: str, event: str, at: int) -> Iterator[Move]:
+        """Try the edges for `event`, from the one numbered `at`."""
+        edges, failed = seat.on(stage, phase, event), self.end(FAILED, seat, stage)
+        if at == len(edges):
+            kind, _, name = event.partition(":")
+            fatal = kind == "failed" and stage.tools[name].max_retries is None
+            yield seat.move(failed if fatal or kind == "exhausted" else (phase, seat, stage))
+            return
+        edge = edges[at]
+        if not edge.row:
+            yield seat.move(seat.at(edge.to))
+            return
+        onto = seat.plan.stage_at[edge.to]
+        taken = seat.move(seat.at(edge.to), seen=(seat.entered(onto),))
+        if edge.handoff:
+            taken.to += (edge.handoff,)
+        if "turn" in edge.spends:
+            taken.ops, taken.turn = (_TURN,), (seat, onto)
+        if not edge.handoff or event == "exhausted":
+            taken.ops += (put(seat.visits, 1 if taken.turn and onto.max_turns else None),)
+        onward = ("fire", seat, stage, phase, event, at + 1)
+        yield from try_row(seat.name, edge, taken, onward, failed)
+
+    # Tools.
+
+    def _dispatch(self, seat: Seat, stage: Stage) -> Iterator[tuple[object, Move]]:
+        for name, tool in stage.tools.items():
+            ops = [_ALONE] if name in stage.moving else []
+            if tool.max_calls:
+                ops.append(room(("starts", tool), tool.max_calls))
+            if tool.max_retries is not None:
+                ops.append(room(("failures", tool), tool.max_retries + 1))
+            to = ("tool", seat, stage, tool)
+            yield name, seat.move(to, STEP, Step("call", name), ops=tuple(ops))
+        for name, handoff in stage.handoffs.items():
+            to = (*seat.at(seat.on(stage, "tool_exec", "transfer")[0].to), handoff)
+            yield handoff, seat.move(to, STEP, Step("call", name), ops=(_ALONE,))
+
+    def tool(self, seat: Seat, stage: Stage, tool: Tool) -> Iterator[Move]:
+        name = tool.name
+        within = (*seat.within, (seat.name, place(stage.name, "tool_exec")))
+        ops = (_CALL, use(("starts", tool), tool.max_calls)) if tool.max_calls else (_CALL,)
+        start = Seen("start", name, within)
+        if isinstance(tool, AgentTool):
+            flow = self._flow_of(tool.agent)
+            call = Call(flow, name, tool.max_turns, tool.budget, tool.timeout, within, True)
+            yield seat.move(("back", seat, stage, tool), ops=ops, seen=(start,), call=call)
+        else:
+            # A timeout, or any other end with no result, shows a rule no more than ToolRetry does.
+            failing = ("failed",) if name in stage.moving else ()
+            for move in self._outcomes(seat, stage, tool, "ok", "retry", *failing):
+                move.ops, move.seen = (*ops, *move.ops), (start, *move.seen)
+                yield move
+        if tool.requires_approval and seat.on(stage, "tool_exec", f"rejected:{name}"):
+            to = ("fire", seat, stage, "tool_exec", f"rejected:{name}", 0)
+            affordable = require(CALLS, lambda left: left != 0)
+            yield seat.move(to, 2, Step("tool", name, "rejected"), ops=(affordable,))
+
+    def back(self, seat: Seat, stage: Stage, tool: AgentTool, how: Location) -> Iterator[Move]:
+        if how != CUT:
+            yield from self._outcomes(seat, stage, tool, "ok" if how == FINISHED else "failed")
+            return
+        seen = (Seen("end", tool.name, "unknown"),)
+        yield seat.move(self.end(CUT, seat, stage), seen=seen)
+        others = seat.plan.agent.max_concurrent_tools - 1
+        if others and tool.name not in stage.moving:
+            to, waits = ("tool_exec", seat, stage), Step("waits", tool.name)
+            yield seat.move(to, 3 * STEP, waits, ops=(use(OPEN, others),), seen=seen)
+        if tool.timeout or tool.budget:
+            to, path = ("back", seat, stage, tool, FAILED), (*seat.path, tool.name)
+            yield Move(to, FAR_FETCHED, steps=(Step("expires"),), path=path)
+
+    def _outcomes(self, seat: Seat, stage: Stage, tool: Tool, *statuses: str) -> Iterator[Move]:
+        blocked = ("blocked",) if tool.guards.output and "ok" in statuses else ()
+        for rank, status in enumerate((*statuses, *blocked)):
+            to: Location = ("tool_exec", seat, stage)
+            ops = self.succeeded(tool) if status == "ok" else ()
+            if status == "blocked":
+                to = self.end(CUT, seat, stage)
+            elif status == "failed" or (status == "ok" and tool.name in stage.moving):
+                event = f"{'returned' if status == 'ok' else status}:{tool.name}"
+                to = ("fire", seat, stage, "tool_exec", event, 0)
+            if status == "failed" and tool.max_retries is not None:
+                ops = (use(("failures", tool), tool.max_retries + 1),)
+            step, seen = Step("tool", tool.name, status), (Seen("end", tool.name, status),)
+            yield seat.move(to, 10 * rank, step, ops=ops, seen=seen)
+
+    def succeeded(self, tool: Tool) -> tuple[Op, ...]:
+        return ()
+
+    # Ending, and the thread's next prompt.
+
+    def finish(self, seat: Seat, stage: Stage, handed_to: str | None) -> Location:
+        return self.end(FINISHED, seat, stage)
+
+    def end(self, how: Location, seat: Seat, stage: Stage) -> Location:
+        return ("ended", seat, stage, how) if self.root else how
+
+    def ended(self, seat: Seat, stage: Stage, how: Location) -> Iterator[Move]:
+        yield Move(how)
+        move = self.resume(seat, stage)
+        move.steps = (Step("cancel"), Step("prompt")) if how == CUT else (Step("prompt"),)
+        move.length, move.path, move.prompts = STEP * len(move.steps), (), True
+        yield move
+
+    def resume(self, seat: Seat, stage: Stage) -> Move:
+        return self._begin(seat, seat.later(stage))
+
+
+def _offered(name: object) -> Op:
+    return require(ASKED, lambda offered: name in (offered or ()))
+
+
+def _parked_in(var: Var, stage: Stage) -> Op:
+    return require(var, lambda parked: parked is not None and parked[0] in (stage, ...))

@@ -1,0 +1,344 @@
+"""The most that one prompt can use: the heaviest way through each flow, held to its limits.
+
+It assumes the worst of the model, which may put any number of calls in a reply, or spend a turn on
+a tool that does not exist. So only limits that the engine enforces bring a figure down.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from haltwise.budgets.money import to_atto, to_dollars
+from haltwise.providers.llm import LLM
+from haltwise.states.agent import Agent, AgentTool
+from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow
+from haltwise.states.check.flow import (
+    CALLS,
+    EXITS,
+    TURNS,
+    Call,
+    Env,
+    Flow,
+    Location,
+    Move,
+    Var,
+    apply,
+)
+from haltwise.states.check.graphs import FanFlow, GraphFlow, LeafFlow, MapFlow
+from haltwise.states.check.paths import Link, Weights, heaviest, larger, plus, scaled, times
+from haltwise.states.check.report import MEASURES, Bound
+from haltwise.states.check.survey import Survey, onward
+from haltwise.states.guardrail import Guardrail, Guards
+from haltwise.states.plan import Stage
+from haltwise.states.tool import Tool
+
+INF = math.inf
+ZERO: Weights = (0,) * len(MEASURES)
+_TURNS, _REQUESTS, _TOOL_CALLS, _TOKENS, _COST, _SECONDS = range(len(MEASURES))
+
+EXACT_SIZE = 4_000
+"""Beyond this many combinations of a flow's counts, only each state's `max_turns` is followed."""
+COARSE_SIZE = 60_000
+"""Beyond this many, not even that is."""
+
+
+@dataclass(slots=True)
+class Worst:
+    """Costs are in attodollars, and infinity is no bound.
+
+    Attributes:
+        turn: The most that one model step uses.
+        rates: The dearest token, the dearest fee for a request, and minus the cheapest token.
+        reasons: Why each measure would have no bound.
+    """
+
+    total: Weights = ZERO
+    turn: Weights = ZERO
+    rates: Weights = (0, 0, -INF)
+    reasons: dict[int, str] = field(default_factory=dict)
+
+    def note(self, other: Worst) -> Weights:
+        """Take in all but its total, which the caller must combine."""
+        self.turn, self.rates = larger(self.turn, other.turn), larger(self.rates, other.rates)
+        self.reasons = other.reasons | self.reasons
+        return other.total
+
+    def add(self, measure: int, amount: float, reason: str = "") -> None:
+        self.total = plus(self.total, tuple(amount if at == measure else 0 for at in range(6)))
+        if amount == INF and reason:
+            self.reasons.setdefault(measure, reason)
+
+    def hold(self, measure: int, limit: float) -> None:
+        self.total = tuple(min(v, limit) if at == measure else v for at, v in enumerate(self.total))
+
+    def wait_for(self, guardrails: Iterable[Guardrail], count: float = 1) -> None:
+        """The guardrails of one gate run side by side."""
+        slowest = max(guardrails, key=lambda each: each.timeout or INF, default=None)
+        if slowest:
+            reason = f"the guardrail {slowest.name} has no timeout"
+            self.add(_SECONDS, times(count, float(slowest.timeout or INF)), reason)
+
+
+def bound_of(root: Call, survey: Survey, max_input_tokens: int | None) -> Bound:
+    worst = _Bounder(survey, max_input_tokens).call(root, INF, False)
+    values: list[Any] = [None if amount == INF else amount for amount in worst.total]
+    if values[_COST] is not None:
+        values[_COST] = to_dollars(values[_COST])
+    if values[_SECONDS] is not None:
+        values[_SECONDS] = round(float(values[_SECONDS]), 6)
+    remedies = {
+        _TOOL_CALLS: "Set that, or tool_call_budget",
+        _TOKENS: "Set token_budget",
+        _COST: "Set cost_budget",
+        _SECONDS: "Set that, or time_budget",
+    }
+    reasons = {
+        MEASURES[at]: f"{worst.reasons.get(at, 'an agent is its own tool')}. {remedy}."
+        for at, remedy in remedies.items()
+        if values[at] is None
+    }
+    return Bound(**dict(zip(MEASURES, values, strict=True)), reasons=reasons)
+
+
+class _Bounder:
+    def __init__(self, survey: Survey, max_input_tokens: int | None) -> None:
+        self._survey, self._input = survey, max_input_tokens or INF
+        self._known: dict[tuple[Flow, float, bool], Worst] = {}
+        self._steps: dict[tuple[int, int], Worst] = {}
+        self._open: set[Flow] = set()
+
+    def call(self, call: Call, turns: float, queued: bool) -> Worst:
+        """`queued`: under a token or cost ceiling, requests may have to wait for one another."""
+        budget, turns = call.budget, min(turns, call.limits.get(TURNS, INF))
+        tokens = INF if not budget or budget.token_budget is None else budget.token_budget
+        cost = INF if not budget or budget.cost_budget is None else to_atto(budget.cost_budget)
+        inner = self._flow(call.flow, turns, queued or min(tokens, cost) < INF)
+        worst = Worst(inner.total, inner.turn, inner.rates)
+        worst.hold(_TURNS, turns)
+        for measure in (_REQUESTS, _TOKENS, _COST) if worst.turn != ZERO else ():
+            worst.hold(measure, times(worst.total[_TURNS], worst.turn[measure]))
+        dearest, fee, cheapest = worst.rates
+        worst.hold(_TOOL_CALLS, call.limits.get(CALLS, INF))
+        worst.hold(_TOKENS, tokens)
+        worst.hold(_COST, cost)
+        if worst.turn != ZERO:
+            if worst.total[_COST] < INF and cheapest:
+                worst.hold(_TOKENS, worst.total[_COST] // -cheapest)
+            fees = times(worst.total[_REQUESTS], fee)
+            worst.hold(_COST, times(worst.total[_TOKENS], dearest) + fees)
+        worst.hold(_SECONDS, call.seconds or INF)
+        worst.reasons = {at: why for at, why in inner.reasons.items() if worst.total[at] == INF}
+        if isinstance(call.flow, LeafFlow) and worst.total[_SECONDS] == INF:
+            worst.reasons[_SECONDS] = f"the node {call.label or 'of a Map'} has no timeout"
+        return worst
+
+    def _flow(self, flow: Flow, turns: float, queued: bool) -> Worst:
+        if flow in self._open:
+            return Worst((INF,) * len(MEASURES))
+        key = (flow, turns, queued)
+        if key not in self._known:
+            self._open.add(flow)
+            worst = Worst()
+            if isinstance(flow, AgentFlow):
+                self._agents(worst, flow, turns, queued)
+            elif isinstance(flow, GraphFlow):
+                self._graph(worst, flow, turns, queued)
+            elif isinstance(flow, FanFlow):
+                self._fan(worst, flow, turns, queued)
+            elif isinstance(flow, LeafFlow) and flow.waits_for_code:
+                worst.add(_SECONDS, INF)
+            self._open.remove(flow)
+            self._known[key] = worst
+        return self._known[key]
+
+    def _graph(self, worst: Worst, flow: GraphFlow, turns: float, queued: bool) -> None:
+        reach, graph = self._survey.reach(flow), flow.graph
+        weights = {}
+        for move in reach.moves:
+            if move.call:
+                weights[move] = worst.note(self.call(move.call, turns, queued))
+            elif move.edge and move.edge.row and move.edge.row.delay:
+                weights[move] = (*ZERO[:_SECONDS], float(move.edge.row.delay))
+        worst.total = self._heaviest(flow, [flow.start], frozenset(), weights)
+        if graph.max_steps:
+            nodes = reduce(larger, (w for move, w in weights.items() if move.call))
+            delay = reduce(larger, (w for move, w in weights.items() if not move.call), ZERO)
+            worst.total = tuple(map(min, worst.total, scaled(graph.max_steps, plus(nodes, delay))))
+        worst.wait_for(graph.guards.input)
+        worst.wait_for(graph.guards.output)
+
+    def _fan(self, worst: Worst, flow: FanFlow, turns: float, queued: bool) -> None:
+        branches = [worst.note(self.call(call, turns, queued)) for call in flow.calls]
+        slots, longest = flow.fan.max_concurrency, max(each[_SECONDS] for each in branches)
+        worst.total = scaled(flow.width // len(branches), reduce(plus, branches))
+        if queued and worst.total[_TURNS]:
+            return
+        if isinstance(flow, MapFlow) or slots >= flow.width:
+            worst.hold(_SECONDS, times(-(-flow.width // slots), longest))
+        elif longest < INF:  # Every slot is busy until the branch that ends last has started.
+            worst.hold(_SECONDS, (worst.total[_SECONDS] - longest) / slots + longest)
+
+    def _agents(self, worst: Worst, flow: AgentFlow, turns: float, queued: bool) -> None:
+        reach = self._survey.reach(flow)
+        stepping = {move: move.turn for move in reach.moves if move.turn}
+        seats = dict.fromkeys(seat for seat, _ in stepping.values())
+        weights = {move: self._step(worst, seat.name, s) for move, (seat, s) in stepping.items()}
+        starts = [flow.start, *dict.fromkeys(move.to for move in reach.moves if move.prompts)]
+        env = {(seat.parked, ANYWHERE) for seat in seats if flow.root and len(seat.plan.stages) > 1}
+        total = self._heaviest(flow, starts, frozenset({*env, (TURNS, turns)}), weights)
+        worst.total = tuple(map(min, total, scaled(min(turns, total[_TURNS]), worst.turn)))
+        own_turns = worst.total[_TURNS]
+
+        tools = dict.fromkeys(at[3] for at in reach.locations if at[0] == "tool")
+        calls = {at[3]: flow.moves(at)[0].call for at in reach.locations if at[0] == "tool"}
+        counted: dict[Tool, None] = dict(tools)
+        for tool, call in calls.items():
+            if call and isinstance(tool, AgentTool):
+                each = worst.note(self.call(call, turns, queued))
+                each = (*each[:_TOOL_CALLS], 0, *each[_TOOL_CALLS + 1 :])
+                for agent, stage in _stages(tool.agent):
+                    self._step(worst, agent, stage)
+                    counted.update(dict.fromkeys(stage.tools.values()))
+            else:
+                each = (*ZERO[:_SECONDS], float(tool.timeout or INF))
+                if not tool.timeout:
+                    worst.reasons.setdefault(_SECONDS, f"the tool {tool.name} has no timeout")
+            self._tool(worst, tool, each)
+        for tool in counted:  # Agents used as tools share these counts, so each is added once.
+            worst.add(_TOOL_CALLS, tool.max_calls or INF, _uncounted(tool))
+        for at in reach.locations:
+            if at[0] == "handoff" and at[3].hook:
+                worst.add(_SECONDS, INF, f"nothing times the on_handoff of {at[3].schema.name}")
+
+        guards: dict[str, Guards] = {seat.name: seat.plan.agent.guards for seat in seats}
+        for each_agent in guards.values():
+            worst.wait_for(each_agent.input)
+        outputs = [guardrail for each_agent in guards.values() for guardrail in each_agent.output]
+        # A member's turn takes a step, unless it finds its state exhausted, and the next then does.
+        worst.wait_for(outputs, 2 * own_turns if flow.members else 1)
+        if flow.members:
+            worst.wait_for(flow.target.guards.input)
+            worst.wait_for(flow.target.guards.output)
+
+    def _tool(self, worst: Worst, tool: Tool, each: Weights) -> None:
+        calls = tool.max_calls or INF
+        worst.total = plus(worst.total, scaled(calls, each))
+        worst.wait_for(tool.guards.input, calls)
+        worst.wait_for(tool.guards.output, calls)
+        if calls == INF:
+            worst.reasons.setdefault(_SECONDS, _uncounted(tool))
+        if tool.requires_approval and tool.guards.input:
+            why = f"nothing counts the rejected calls of {tool.name}, whose guardrails take time"
+            worst.add(_SECONDS, INF, why)
+
+    def _step(self, worst: Worst, agent: str, stage: Stage) -> Weights:
+        key = (id(stage.llm), id(stage.config))
+        if key not in self._steps:
+            self._steps[key] = _model_step(agent, stage, self._input)
+        return worst.note(self._steps[key])
+
+    def _heaviest(
+        self, flow: Flow, starts: list[Location], env: Env, weights: dict[Move, Weights]
+    ) -> Weights:
+        reach = self._survey.reach(flow)
+        rowless = {at[3] for at in reach.locations if at[0] == "tool"}
+        rowless -= {
+            at[3] for at in reach.locations if at[0] == "tool" and at[3].name in at[2].moving
+        }
+        counts = {op.var for move in reach.moves for op in move.ops} - {ASKED, OPEN, CALLS}
+        counts = {var for var in counts if var[1] not in rowless}
+        tiers: list[tuple[set[Var], float]] = [
+            (counts, EXACT_SIZE),
+            ({var for var in counts if var[0] == "visits"}, COARSE_SIZE),
+            (set(), INF),
+        ]
+        for tracked, limit in tiers:
+            begin = frozenset(item for item in env if item[0] in tracked)
+            nodes = {(at, begin): number for number, at in enumerate(starts)}
+            links = []
+            for link in _unfold(flow, nodes, tracked, reach.moves.__contains__, weights):
+                links.append(link)
+                if len(nodes) > limit:
+                    break
+            else:
+                return reduce(larger, heaviest(len(nodes), links, ZERO)[: len(starts)])
+        raise AssertionError("The last tier has no limit.")
+
+
+def _unfold(
+    flow: Flow,
+    nodes: dict[tuple[Location, Env], int],
+    tracked: set[Var],
+    live: Callable[[Move], bool],
+    weights: dict[Move, Weights],
+) -> Iterator[Link]:
+    """One prompt's moves between each location and values of `tracked`, which go into `nodes`."""
+    queue = list(nodes)
+    for source, (at, env) in enumerate(queue):
+        for move in flow.moves(at):
+            if (move.to[0] == "ended" or move.to in EXITS) and move not in weights:
+                continue
+            after = apply(move.ops, env, tracked) if live(move) else None
+            if after is None:
+                continue
+            caps = [(op.var, op.cap) for op in move.ops if op.cap is not None]
+            cap = next((each for each in caps if each[0] not in tracked), (None, 0))
+            for to in onward(move):
+                if (to, after) not in nodes:
+                    nodes[to, after] = len(queue)
+                    queue.append((to, after))
+                yield Link(source, nodes[to, after], weights.get(move, ZERO), *cap)
+
+
+def _stages(top: Agent[Any]) -> Iterator[tuple[str, Stage]]:
+    for agent in top.reach:
+        if isinstance(agent, Agent):
+            yield from ((agent.name, stage) for stage in agent.plan.stages.values())
+
+
+def _uncounted(tool: Tool) -> str:
+    return f"one reply may hold any number of calls, and {tool.name} has no max_calls"
+
+
+def _model_step(agent: str, stage: Stage, max_input: float) -> Worst:
+    """One turn, with every retry of every fallback."""
+    config, policy = stage.config, stage.config.retries
+    models: tuple[LLM | None, ...] = stage.llm.candidates if stage.llm else (None,)
+    tries, output = policy.max_retries + 1, config.max_output_tokens or INF
+    wait = max(
+        policy.max_retry_after, policy.max_delay, policy.initial_delay, *policy.delays.values()
+    )
+    worst, reason = Worst(), f"{agent} has no max_output_tokens"
+    if max_input == INF:
+        reason = "nothing limits the size of a prompt, unless you give check max_input_tokens"
+    worst.add(_TURNS, 1)
+    for model in models:
+        worst.add(_REQUESTS, tries)
+        worst.add(_TOKENS, tries * (max_input + output), reason)
+        seconds = tries * float(config.timeout or INF) + policy.max_retries * float(wait)
+        worst.add(_SECONDS, seconds, f"the LLMConfig of {agent} has no timeout")
+        price = model.price if model else None
+        if price is None:
+            worst.add(_COST, INF, f"the model of {agent} has no known price")
+            worst.rates = (INF, INF, 0)
+            continue
+        prices = [price, *(tier for _, tier in price.tiers)]
+        rates = [
+            to_atto(rate, 1_000_000)
+            for each in prices
+            for rate in (each.input, each.output, each.cached_input, each.cache_write)
+            if rate is not None
+        ]
+        fee = max(to_atto(each.per_request) for each in prices)
+        worst.rates = larger(worst.rates, (max(rates), fee, -min(rates)))
+        cost = fee + times(max_input + output, max(rates))
+        if max_input + output < INF:
+            fixed, rate = price.worst(int(max_input))
+            cost = fixed + rate * output
+        worst.add(_COST, tries * cost, reason)
+    worst.turn = worst.total
+    return worst

@@ -1,0 +1,334 @@
+"""The mistakes that show in a definition's flows, with no rule given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from haltwise.states.agent import Agent, AgentTool
+from haltwise.states.check.agents import AgentFlow, Seat
+from haltwise.states.check.flow import FINISHED, TURNS, Call, Flow, Location, Move, Var
+from haltwise.states.check.graphs import STEPS, FanFlow, GraphFlow, LeafFlow
+from haltwise.states.check.paths import components
+from haltwise.states.check.report import Finding, Kind, Severity
+from haltwise.states.check.rules import Seen
+from haltwise.states.check.search import Goal, way_to
+from haltwise.states.check.survey import Survey, onward
+from haltwise.states.check.swarms import HANDOFFS
+from haltwise.states.check.trace import Trace
+from haltwise.states.definition import Definition
+from haltwise.states.graph import Graph
+from haltwise.states.plan import Stage
+from haltwise.states.row import DONE, Row
+from haltwise.states.run_table import place
+from haltwise.states.swarm import Swarm
+from haltwise.states.table import Edge
+
+MAX_ALIKE = 20
+"""Findings of one kind in one machine. One more stands for the rest."""
+
+_LIMITS = {
+    TURNS: ("turns", "the turn limit"),
+    STEPS: ("node visits", "max_steps"),
+    HANDOFFS: ("changes of member", "max_handoffs"),
+}
+
+
+def listed(names: Iterable[str]) -> str:
+    every = list(dict.fromkeys(names))
+    return ", ".join(every[:8]) + (f" and {len(every) - 8} more" if len(every) > 8 else "")
+
+
+class Inspector:
+    """
+    Attributes:
+        uses: Each flow that a run can reach, with the tightest turn limit that is put on it.
+        untimed: The flows that can run with no time limit above them, with a call that does so.
+    """
+
+    def __init__(self, target: Definition, root: Call, survey: Survey) -> None:
+        self._target, self._root, self._survey = target, root, survey
+        self._found: dict[tuple[Kind, Severity, str], dict[str, Finding]] = {}
+        self.uses: dict[Flow, float] = {}
+        self.untimed: dict[Flow, None] = {}
+        met, queue = set(), [(root, False)]
+        for call, timed in queue:
+            flow, timed = call.flow, timed or call.seconds is not None
+            self.uses[flow] = min(self.uses.get(flow, math.inf), call.limits.get(TURNS, math.inf))
+            if not timed:
+                self.untimed[flow] = None
+            if (flow, timed) not in met:
+                met.add((flow, timed))
+                queue += [(move.call, timed) for move in survey.reach(flow).moves if move.call]
+
+    def findings(self) -> Iterator[Finding]:
+        self._unreachable()
+        for definition in self._target.reach:
+            self._shadowed(definition)
+        for flow in self.uses:
+            if isinstance(flow, AgentFlow | GraphFlow):
+                if not self._dead_ends(flow):
+                    self._out_of_reach(flow)
+                self._missing_rows(flow)
+                self._falling_through(flow)
+        for flow in self.untimed:
+            self._waits(flow)
+        for (kind, severity, machine), alike in self._found.items():
+            found = list(alike.values())
+            yield from found[:MAX_ALIKE]
+            if rest := found[MAX_ALIKE:]:
+                subjects = listed(each.subject for each in rest)
+                message = f"{len(rest)} more like these: {subjects}."
+                yield Finding(kind, severity, machine, subjects, message, None, rest[0]._find)
+
+    def _add(
+        self,
+        kind: Kind,
+        severity: Severity,
+        machine: str,
+        subject: str,
+        message: str,
+        goal: Goal | None = None,
+    ) -> None:
+        find = partial(way_to, self._root, goal) if goal else Trace
+        finding = Finding(kind, severity, machine, subject, message, None, find)
+        self._found.setdefault((kind, severity, machine), {}).setdefault(message, finding)
+
+    # What no run reaches.
+
+    def _unreachable(self) -> None:
+        reaches = [self._survey.reach(flow) for flow in self.uses]
+        seen = {each for reach in reaches for each in reach.seen}
+        started = {each.name for each in seen if each.kind == "start"}
+        for each in self._target.reach:
+            name = each.name
+            if isinstance(each, Agent):
+                states = {s: place(s, "llm_step") for s in each.plan.stages}
+            else:
+                assert isinstance(each, Graph | Swarm)
+                states = {s: s for s in (each.steps if isinstance(each, Graph) else each.plans)}
+            lost = [state for state, at in states.items() if Seen("enter", name, at) not in seen]
+            if len(lost) == len(states):
+                self._add("unreachable_state", "error", name, name, f"No run reaches {name}.")
+            else:
+                what = {Graph: "node", Swarm: "member"}.get(type(each), "state")
+                for state in map(str, lost):
+                    message = f"No run reaches the {what} {state!r}. Add a way there, or remove it."
+                    self._add("unreachable_state", "error", name, state, message)
+            for tool in each.plan.tools if isinstance(each, Agent) else ():
+                if tool not in started:
+                    message = (
+                        f"The tool {tool} can never run: no run reaches a state that lists it."
+                    )
+                    self._add("unreachable_tool", "error", name, tool, message)
+
+    def _shadowed(self, definition: Definition) -> None:
+        earlier: dict[tuple[str, str], dict[Any, Row]] = {}
+        for edge in definition.compiled.edges:
+            if row := edge.row:
+                winners = earlier.setdefault((edge.source, edge.event), {})
+                winner = winners.get(None) or winners.get(id(row.when))
+                kind, _, tool = edge.event.partition(":")
+                why = winner and f"{winner!r} comes first and takes all that it would"
+                if kind == "rejected" and isinstance(definition, Agent):
+                    asks = definition.plan.tools[tool].requires_approval
+                    why = why if asks else f"{tool} has no requires_approval, so nobody rejects it"
+                if why:
+                    message = f"{row!r} never fires: {why}."
+                    goal = partial(_enters, Seen("enter", definition.name, _entry(definition, row)))
+                    self._add("shadowed_row", "error", definition.name, repr(row), message, goal)
+                if row.limit is None:
+                    winners.setdefault(row.when and id(row.when), row)
+
+    # What cannot finish.
+
+    def _links(self, flow: Flow) -> Iterator[tuple[Location, Move, Location]]:
+        """The moves within one prompt."""
+        reach = self._survey.reach(flow)
+        for at in reach.locations:
+            for move in flow.moves(at):
+                if move in reach.moves and not move.prompts:
+                    yield from ((at, move, to) for to in onward(move))
+
+    def _dead_ends(self, flow: AgentFlow | GraphFlow) -> bool:
+        """Whether even the start is one."""
+        behind: dict[Location, list[Location]] = {}
+        for at, _, to in self._links(flow):
+            behind.setdefault(to, []).append(at)
+        finishing, queue = {FINISHED}, [FINISHED]
+        for to in queue:
+            fresh = [at for at in behind.get(to, ()) if at not in finishing]
+            finishing.update(fresh)
+            queue += dict.fromkeys(fresh)
+        for at in self._survey.reach(flow).locations:
+            if at[0] in ("llm_step", "visit") and at not in finishing:
+                if isinstance(flow, GraphFlow):
+                    machine, state, hint = flow.name, at[1], "Add a row towards DONE"
+                else:
+                    machine, state = at[1].name, at[2].name or at[1].name
+                    hint = "Add a row to DONE, or to a state that can reply"
+                message = f"Once in {state!r}, a run can only fail. {hint}."
+                self._add("no_way_to_finish", "error", machine, state, message, _at(flow, at))
+        return flow.start not in finishing
+
+    def _out_of_reach(self, flow: AgentFlow | GraphFlow) -> None:
+        limits: dict[Var, float] = {**flow.allowances, TURNS: self.uses[flow]}
+        for var, limit in limits.items():
+            least = self._survey.least(flow, var) if limit < math.inf else None
+            if least is None:
+                continue
+            unit, name = _LIMITS[var]
+            needed = least.locations.get(FINISHED)
+            if needed is None:
+                message = "No run can finish: what would end it can never all happen."
+                self._add("no_way_to_finish", "error", flow.name, flow.name, message)
+                return
+            if needed > limit:
+                message = f"Finishing takes at least {needed} {unit}, and {name} is {limit}."
+                self._add("out_of_reach", "error", flow.name, flow.name, message)
+                continue
+            rows: dict[int, tuple[Row, float]] = {}
+            for move, spent in least.moves.items():
+                if move.edge and (row := move.edge.row) and row.to is DONE:
+                    rows.setdefault(id(row), (row, spent))
+            for row, spent in rows.values():
+                if spent > limit:
+                    message = (
+                        f"{row!r} takes at least {spent} {unit} to reach, and {name} is {limit}."
+                    )
+                    self._add("out_of_reach", "warning", flow.name, repr(row), message)
+
+    # Rows that are missing, or that give way.
+
+    def _missing_rows(self, flow: AgentFlow | GraphFlow) -> None:
+        fatal: dict[str, dict[str, Location]] = {}
+        for at in self._survey.reach(flow).locations:
+            if at[0] != "fire":
+                continue
+            machine, source, event, edges = _firing(flow, at)
+            if at[-1] < len(edges) or _always_matches(edges):
+                continue
+            kind, _, name = event.partition(":")
+            none = "no row" if not edges else "only rows with a when or a limit"
+            if kind == "ok":
+                message = (
+                    f"The node {source!r} has {none} for OK, so the graph can get stuck there."
+                )
+            elif kind == "exhausted":
+                message = f"{source!r} has {none} for EXHAUSTED, so its max_turns can fail the run."
+            else:
+                if kind == "error" or (kind == "failed" and at[2].tools[name].max_retries is None):
+                    fatal.setdefault(machine, {}).setdefault(name or source, at)
+                continue
+            self._add("no_row", "warning", machine, source, message, _at(flow, at))
+        for machine, names in fatal.items():
+            event = "ERROR" if isinstance(flow, GraphFlow) else "failed(...)"
+            message = f"A failure of {listed(names)} can end the run, as no {event} row takes it."
+            goal = _at(flow, next(iter(names.values())))
+            self._add("no_row", "note", machine, listed(names), message, goal)
+        for at in self._survey.reach(flow).locations:
+            if at[0] == "tool" and at[3].requires_approval and at[3].name in at[2].moving:
+                seat, stage, name = at[1], at[2], at[3].name
+                if not seat.on(stage, "tool_exec", f"rejected:{name}"):
+                    message = f"{stage.name!r} has no rejected({name}) row, so it can ask again."
+                    self._add("no_row", "note", seat.name, name, message, _at(flow, at))
+
+    def _falling_through(self, flow: AgentFlow | GraphFlow) -> None:
+        reach = self._survey.reach(flow)
+        if not any(move.passes and move.passes.guard for move in reach.moves):
+            return
+        number = {at: place for place, at in enumerate(reach.locations)}
+        part = components(len(number), ((number[a], number[b]) for a, _, b in self._links(flow)))
+        for at in reach.locations:
+            taken, *_, move = flow.moves(at) * 2 or [None, None]
+            if not (taken and move and move.passes and (row := move.passes.row) and row.when):
+                continue
+            machine, _, event, edges = _firing(flow, at)
+            later = [edge.row for edge in edges[at[-1] + 1 :]]
+            first = next((each for each in later if not each or each.when is not row.when), False)
+            caught = any(
+                each and each.when is row.when and each.limit is None
+                for each in later[: later.index(first) if first is not False else None]
+            )
+            if first is False or caught or part[number[taken.to]] != part[number[at]]:
+                continue
+            other = repr(first) if first else "the reply ends the run, which"
+            message = (
+                f"Once {row!r} has spent its limit, {other} takes what {move.passes.guard} "
+                f"accepts too. Put a row after it with the same when, and no limit."
+            )
+            self._add("limit_falls_through", "warning", machine, repr(row), message, _by(move))
+
+    # Waits.
+
+    def _waits(self, flow: Flow) -> None:
+        waits: dict[str, dict[str, Goal]] = {}
+
+        def note(machine: str, what: str, goal: Goal) -> None:
+            waits.setdefault(machine, {}).setdefault(what, goal)
+
+        reach = self._survey.reach(flow)
+        for at in reach.locations:
+            goal = _at(flow, at)
+            if at[0] == "llm_step":
+                for what in _untimed(at[1], at[2]):
+                    note(at[1].name, what, goal)
+            elif at[0] == "handoff" and at[3].hook:
+                note(at[1].name, f"the on_handoff of {at[3].schema.name}", goal)
+        for move in reach.moves:
+            inner = move.call and move.call.seconds is None and move.call.flow
+            if move.call and isinstance(inner, LeafFlow) and inner.waits_for_code:
+                machine = self._target.name if isinstance(flow, FanFlow) else flow.name
+                note(machine, f"the node {move.call.label or 'of a Map'}", _by(move))
+        owner = getattr(flow, "graph", None) or getattr(flow, "swarm", None)
+        for what in _untimed_guardrails(owner) if owner else ():
+            note(flow.name, what, lambda other, _: other is flow)
+        for machine, whats in waits.items():
+            message = f"No timeout or time_budget ends a wait for {listed(whats)}."
+            goal = next(iter(whats.values()))
+            self._add("no_timeout", "warning", machine, listed(whats), message, goal)
+
+
+def _untimed(seat: Seat, stage: Stage) -> Iterator[str]:
+    if stage.config.timeout is None:
+        yield "the model"
+    for tool in stage.tools.values():
+        if tool.timeout is None and not isinstance(tool, AgentTool):
+            yield tool.name
+        yield from _untimed_guardrails(tool)
+    yield from _untimed_guardrails(seat.plan.agent)
+
+
+def _untimed_guardrails(owner: Any) -> Iterator[str]:
+    guardrails = (*owner.guards.input, *owner.guards.output)
+    return (f"the guardrail {each.name}" for each in guardrails if each.timeout is None)
+
+
+def _firing(flow: Flow, at: Location) -> tuple[str, str, str, Sequence[Edge]]:
+    """The machine, state, event and edges of a location at which rows are tried."""
+    if isinstance(flow, GraphFlow):
+        return flow.name, at[1], at[2], flow.edges.get((at[1], at[2]), [])
+    _, seat, stage, phase, event, _ = at
+    return seat.name, stage.name, event, seat.on(stage, phase, event)
+
+
+def _always_matches(edges: Sequence[Edge]) -> bool:
+    return any(not (edge.guard or edge.limit) for edge in edges)
+
+
+def _entry(definition: Definition, row: Row) -> str:
+    return place(row.source, "llm_step") if isinstance(definition, Agent) else row.source
+
+
+def _enters(seen: Seen, _: Flow, move: Move) -> bool:
+    return seen in move.seen
+
+
+def _at(flow: Flow, at: Location) -> Goal:
+    return lambda other, move: other is flow and move.to == at
+
+
+def _by(move: Move) -> Goal:
+    return lambda _, other: other is move

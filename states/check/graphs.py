@@ -1,0 +1,190 @@
+"""The flows of graphs, `Parallel` and `Map`, and the one place where flows are made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from haltwise.states.agent import Agent
+from haltwise.states.check.agents import OPEN, AgentFlow
+from haltwise.states.check.catalog import Place
+from haltwise.states.check.flow import (
+    CUT,
+    FAILED,
+    FAR_FETCHED,
+    FINISHED,
+    STEP,
+    Call,
+    Flow,
+    Location,
+    Move,
+    Op,
+    Var,
+    index,
+    put,
+    require,
+    room,
+    spent,
+    try_row,
+    use,
+)
+from haltwise.states.check.rules import Seen
+from haltwise.states.check.swarms import SwarmFlow
+from haltwise.states.check.trace import Step
+from haltwise.states.graph import Graph
+from haltwise.states.nodes import Fan, HumanInput, Map, Node
+from haltwise.states.swarm import Swarm
+
+STEPS: Var = ("steps", None)
+
+
+class Flows:
+    """One flow for each definition, however many nodes and tools use it."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, Flow] = {}
+
+    def of(self, target: object) -> Flow:
+        if id(target) not in self._made:
+            self._made[id(target)] = self.make(target, root=False)
+        return self._made[id(target)]
+
+    def make(self, target: object, *, root: bool) -> Flow:
+        if isinstance(target, Agent):
+            return AgentFlow(target, self.of, root)
+        if isinstance(target, Swarm):
+            return SwarmFlow(target, self.of, root)
+        if isinstance(target, Graph):
+            return GraphFlow(target, self)
+        if isinstance(target, Fan):
+            return (MapFlow if isinstance(target, Map) else ParallelFlow)(target, self)
+        return LeafFlow(target)
+
+    def call(self, label: str | None, node: Node, *within: Place) -> Call:
+        return Call(self.of(node.target), label, node.max_turns, node.budget, node.timeout, within)
+
+
+def _expiry(call: Call, to: Location) -> Iterator[Move]:
+    """A node's own limits can stop it at any point, and then it has failed."""
+    hosts = isinstance(call.flow, GraphFlow | FanFlow)
+    if call.timeout or call.budget or (hosts and call.max_turns):
+        yield Move(to, FAR_FETCHED, steps=(Step("expires"),), path=(call.label or "",))
+
+
+class LeafFlow(Flow):
+    """A function, or a question for a human."""
+
+    def __init__(self, target: object) -> None:
+        super().__init__("", ("opening",))
+        self.waits_for_code = not isinstance(target, HumanInput)
+
+    def opening(self) -> Iterator[Move]:
+        yield Move(FINISHED, STEP, steps=(Step("node", "", "ok"),))
+        yield Move(FAILED, STEP, steps=(Step("node", "", "failed"),))
+        yield Move(CUT)
+
+
+class GraphFlow(Flow):
+    def __init__(self, graph: Graph, flows: Flows) -> None:
+        self.graph, self.edges = graph, index(graph.compiled)
+        self.calls = {
+            name: flows.call(name, node, (graph.name, name)) for name, node in graph.steps.items()
+        }
+        allowances = {STEPS: graph.max_steps} if graph.max_steps else {}
+        start = ("visit", self.edges["guardrail_in", "passed"][0].to)
+        super().__init__(graph.name, start, allowances)
+
+    def visit(self, name: str) -> Iterator[Move]:
+        limit, seen = self.graph.max_steps, (Seen("enter", self.name, name),)
+        ops = (use(STEPS, limit),) if limit else ()
+        yield Move(("back", name), ops=ops, seen=seen, call=self.calls[name])
+        if limit:
+            yield Move(FAILED, 3 * STEP, (spent(STEPS, limit),))
+
+    def back(self, name: str, how: Location) -> Iterator[Move]:
+        if how == CUT:
+            yield Move(CUT)
+            yield from _expiry(self.calls[name], ("back", name, FAILED))
+        else:
+            yield Move(("fire", name, "ok" if how == FINISHED else "error", 0))
+
+    def fire(self, name: str, event: str, at: int) -> Iterator[Move]:
+        edges = self.edges.get((name, event), [])
+        if at == len(edges):
+            yield Move(FAILED)
+            return
+        edge = edges[at]
+        taken = Move(FINISHED if edge.to == "guardrail_out" else ("visit", edge.to))
+        yield from try_row(self.name, edge, taken, ("fire", name, event, at + 1), FAILED)
+
+
+class FanFlow(Flow):
+    """Branches run one after another, each to its end or to any point on the way.
+
+    That stands for every interleaving. Branches share only counts, whose order does not matter,
+    and a rule is broken by one branch's act after whatever the others have done by then.
+    A location's `whole` says that every branch so far has ended.
+    """
+
+    def __init__(self, fan: Fan, flows: Flows) -> None:
+        super().__init__("", ("branch", 0, True))
+        self.fan = fan
+        self.width = fan.max_items if isinstance(fan, Map) else len(fan.nodes)
+        self.calls = [
+            flows.call(None if isinstance(fan, Map) else name, node)
+            for name, node in fan.nodes.items()
+        ]
+        slots = fan.max_concurrency
+        self._free = (room(OPEN, slots),) if slots < self.width else ()
+        self._occupy = (use(OPEN, slots),) if slots < self.width else ()
+
+    def _run(self, at: int, following: int, whole: bool, *ops: Op) -> Move:
+        return Move(("back", at, following, whole), ops=(*self._free, *ops), call=self.calls[at])
+
+    def back(self, at: int, following: int, whole: bool, how: Location) -> Iterator[Move]:
+        if how == CUT:
+            yield Move(CUT)
+            waits = Step("waits", self.calls[at].label or "the item")
+            yield Move(("branch", following, False), STEP, self._occupy, (waits,))
+            yield from _expiry(self.calls[at], ("back", at, following, whole, FAILED))
+        elif how == FAILED and self.fan.on_error == "stop":
+            yield Move(FAILED)
+        else:
+            yield Move(("branch", following, whole))
+
+
+class MapFlow(FanFlow):
+    """Its items are alike, so whichever acts last can be taken to be the last."""
+
+    def branch(self, _: int, whole: bool) -> Iterator[Move]:
+        yield self._run(0, 0, whole, use(("items", self), self.width))
+        yield Move(FINISHED if whole else CUT)
+        yield Move(FAILED, FAR_FETCHED, steps=(Step("expires"),))  # Its input may not fit.
+
+
+class ParallelFlow(FanFlow):
+    """One branch may be held back until the others have acted."""
+
+    def branch(self, at: int, whole: bool) -> Iterator[Move]:
+        if not whole:
+            yield Move(("late",), 1)
+        if at >= self.width:
+            yield Move(FINISHED if whole else CUT)
+            return
+        yield self._run(at, at + 1, whole)
+        yield Move(("branch", at + 1, False), 1, self._occupy)
+        yield Move(("branch", at + 1, False), 1, (*self._occupy, put(("late", self), at)))
+
+    def late(self) -> Iterator[Move]:
+        for at, call in enumerate(self.calls):
+            held = require(("late", self), _equals(at))
+            yield Move(("last", at), ops=(held,), call=call)
+
+    def last(self, at: int, how: Location) -> Iterator[Move]:
+        yield Move(FAILED if how == FAILED and self.fan.on_error == "stop" else CUT)
+        if how == CUT:
+            yield from _expiry(self.calls[at], ("last", at, FAILED))
+
+
+def _equals(wanted: int) -> Any:
+    return lambda value: value == wanted

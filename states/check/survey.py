@@ -1,0 +1,130 @@
+"""What each flow can reach, and the least that it must spend on the way."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from haltwise.states.check.agents import ASKED
+from haltwise.states.check.flow import (
+    EMPTY,
+    EXITS,
+    FINISHED,
+    TURNS,
+    Env,
+    Flow,
+    Location,
+    Move,
+    Var,
+    apply,
+)
+from haltwise.states.check.graphs import MapFlow, ParallelFlow
+from haltwise.states.check.rules import Seen
+
+MAX_CONFIGURATIONS = 60_000
+
+
+@dataclass(slots=True)
+class Reach:
+    """The locations and moves that a flow reaches, nearest first, with the least spent by then."""
+
+    locations: dict[Location, float] = field(default_factory=dict)
+    moves: dict[Move, float] = field(default_factory=dict)
+    seen: set[Seen] = field(default_factory=set)
+
+
+class _Kinds(Container[Var]):
+    def __init__(self, *kinds: str) -> None:
+        self._kinds = kinds
+
+    def __contains__(self, var: object) -> bool:
+        return var[0] in self._kinds  # type: ignore[index]
+
+
+def onward(move: Move) -> list[Location]:
+    return [(*move.to, how) for how in EXITS] if move.call else [move.to]
+
+
+class Survey:
+    """Each flow is surveyed once, whoever asks."""
+
+    def __init__(self) -> None:
+        self._reach: dict[Flow, Reach] = {}
+        self._least: dict[tuple[Flow, Var], Reach | None] = {}
+
+    def reach(self, flow: Flow) -> Reach:
+        """Everything that some prompt of a thread might reach, whatever the limits."""
+        if flow not in self._reach:
+            self._reach[flow] = reach = Reach({flow.start: 0})
+            waiting: dict[Seen, list[Move]] = {}
+            queue = list(flow.moves(flow.start))
+            for move in queue:
+                if move.needs and move.needs not in reach.seen:
+                    waiting.setdefault(move.needs, []).append(move)
+                    continue
+                reach.moves[move] = 0
+                for seen in move.seen:
+                    reach.seen.add(seen)
+                    queue += waiting.pop(seen, ())
+                for to in onward(move):
+                    if to not in reach.locations:
+                        reach.locations[to] = 0
+                        queue += flow.moves(to)
+        return self._reach[flow]
+
+    def least(self, flow: Flow, var: Var) -> Reach | None:
+        """Lower bounds on what a first prompt spends of `var`. None if they are too much work."""
+        if (flow, var) not in self._least:
+            self._least[flow, var] = None  # What an agent that is its own tool finds meanwhile.
+            self._least[flow, var] = self._measure(flow, var)
+        return self._least[flow, var]
+
+    def turns_to_finish(self, flow: Flow) -> float:
+        if isinstance(flow, ParallelFlow) and flow.fan.on_error == "stop":
+            return sum(self.turns_to_finish(call.flow) for call in flow.calls)
+        least = None if isinstance(flow, MapFlow | ParallelFlow) else self.least(flow, TURNS)
+        return least.locations.get(FINISHED, math.inf) if least else 0
+
+    def _measure(self, flow: Flow, var: Var) -> Reach | None:
+        tracked = _Kinds("visits", "until", *(("asked",) if var == TURNS else ()))
+        reach, order = Reach(), count()
+        heap: list[tuple[float, int, Location, Env]] = [(0, next(order), flow.start, EMPTY)]
+        done: set[tuple[Location, Env]] = set()
+        soonest: dict[tuple[Location, Env], float] = {}
+        waiting: dict[Seen, list[tuple[Move, Env]]] = {}
+        while heap:
+            spent, _, at, env = heapq.heappop(heap)
+            if (at, env) in done:
+                continue
+            done.add((at, env))
+            if len(done) > MAX_CONFIGURATIONS:
+                return None
+            # One that came here a turn sooner can ask afresh, and then has every tool on offer.
+            rest = frozenset(item for item in env if item[0] != ASKED)
+            if soonest.setdefault((at, rest), spent) < spent and not rest:
+                continue
+            reach.locations.setdefault(at, spent)
+            queue = [(move, env) for move in flow.moves(at) if not move.prompts]
+            for move, before in queue:
+                if move.needs and move.needs not in reach.seen:
+                    waiting.setdefault(move.needs, []).append((move, before))
+                elif (after := apply(move.ops, before, tracked)) is not None:
+                    total = spent + sum(op.counts for op in move.ops if op.var == var)
+                    reach.moves.setdefault(move, total)
+                    for seen in move.seen:
+                        reach.seen.add(seen)
+                        queue += waiting.pop(seen, ())
+                    for to, more in self._arrivals(move, var):
+                        if (to, after) not in done:
+                            heapq.heappush(heap, (total + more, next(order), to, after))
+        return reach
+
+    def _arrivals(self, move: Move, var: Var) -> Iterator[tuple[Location, float]]:
+        for to in onward(move):
+            pays = move.call and var == TURNS and to[-1] == FINISHED
+            more = self.turns_to_finish(move.call.flow) if pays and move.call else 0
+            # A child that cannot finish has a finding of its own, which this would only repeat.
+            yield to, more if more < math.inf else 0

@@ -1,0 +1,109 @@
+"""The flow of a swarm. Its members share their counts and states, so it is one flow with theirs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from haltwise.states.agent import Agent
+from haltwise.states.check.agents import AgentFlow, Seat
+from haltwise.states.check.flow import (
+    FAILED,
+    FAR_FETCHED,
+    FINISHED,
+    TURNS,
+    Flow,
+    Location,
+    Move,
+    Op,
+    Var,
+    index,
+    require,
+    spent,
+    use,
+)
+from haltwise.states.check.rules import Seen
+from haltwise.states.check.trace import Step
+from haltwise.states.plan import Stage
+from haltwise.states.swarm import Swarm
+from haltwise.states.tool import Tool
+from haltwise.states.until import MemberReplied, MemberTurns, ToolSucceeded, Until
+
+HANDOFFS: Var = ("handoffs", None)
+UNTIL: Var = ("until", None)
+"""The conditions that have held, and the members' turns as far as one of them counts those."""
+
+_UNMET: tuple[frozenset[Until], int] = (frozenset(), 0)
+
+
+def is_open(leaf: Until) -> bool:
+    """Whether the condition depends on text or on the user's code, and so can go either way."""
+    return type(leaf) not in (MemberReplied, MemberTurns, ToolSucceeded)
+
+
+class SwarmFlow(AgentFlow):
+    def __init__(self, swarm: Swarm, flow_of: Callable[[Agent[Any]], Flow], root: bool) -> None:
+        super().__init__(swarm, flow_of, root)
+        self.swarm, self.members = swarm, swarm.plans
+        self.allowances = {TURNS: swarm.config.max_turns, HANDOFFS: swarm.config.max_handoffs}
+        self._edges = index(swarm.compiled)
+        self._leaves = list(swarm.until.leaves()) if swarm.until else []
+
+    def opening(self) -> Iterator[Move]:
+        yield self._pass_to(self.swarm.members[0].name)
+
+    def _pass_to(self, name: str, *ops: Op) -> Move:
+        to = ("arrive", self.seat(self.members[name], name))
+        return Move(to, ops=ops, seen=(Seen("enter", self.name, name),))
+
+    def finish(self, seat: Seat, stage: Stage, handed_to: str | None) -> Location:
+        return ("turn_over", seat, stage, handed_to)
+
+    def turn_over(self, seat: Seat, stage: Stage, handed_to: str | None) -> Iterator[Move]:
+        swarm, member = self.swarm, str(seat.member)
+        finished, failed = self.end(FINISHED, seat, stage), self.end(FAILED, seat, stage)
+        goes_on: tuple[Op, ...] = ()
+        if until := swarm.until:
+            note = self._note(None if handed_to else member)
+            either = [leaf for leaf in self._leaves if is_open(leaf)]
+            holds = require(UNTIL, lambda met: until.fired([*met[0], *either]) is not None)
+            yield Move(finished, 0, (note, holds), (Step("until"),))
+            goes_on = (note, require(UNTIL, lambda met: until.fired([*met[0]]) is None))
+        elif not handed_to:
+            yield Move(finished)
+            return
+        chosen = swarm.selector and not handed_to
+        for name in self.members if chosen else [handed_to or swarm.after(member)]:
+            (edge,) = self._edges[member, f"next:{name}"]
+            move = self._pass_to(edge.to, *goes_on, *seat.park(stage))
+            move.steps = (Step("member", name, bool(chosen)),)
+            if "handoff" in edge.spends:
+                limit = swarm.config.max_handoffs
+                move.ops += (use(HANDOFFS, limit, cap=limit),)
+                yield Move(failed, FAR_FETCHED, (*goes_on, spent(HANDOFFS, limit)), move.steps)
+            yield move
+        if chosen or any(map(is_open, self._leaves)):
+            yield Move(failed, FAR_FETCHED, steps=(Step("expires"),))
+
+    def _note(self, replied: str | None) -> Op:
+        """A member's turn has ended."""
+        counted = [leaf for leaf in self._leaves if isinstance(leaf, MemberTurns)]
+        most = max((leaf.count for leaf in counted), default=0)
+        spoken = {e for e in self._leaves if isinstance(e, MemberReplied) and e.member == replied}
+
+        def change(before: Any) -> Any:
+            met, turns = before or _UNMET
+            turns = min(turns + 1, most)
+            return met | spoken | {leaf for leaf in counted if leaf.count <= turns}, turns
+
+        return Op(UNTIL, change)
+
+    def succeeded(self, tool: Tool) -> tuple[Op, ...]:
+        met = {e for e in self._leaves if isinstance(e, ToolSucceeded) and e.tool == tool.name}
+        change = Op(UNTIL, lambda before: ((before or _UNMET)[0] | met, (before or _UNMET)[1]))
+        return (change,) if met else ()
+
+    def resume(self, seat: Seat, stage: Stage) -> Move:
+        goes_on = self.swarm.policy == "handoff"
+        member = str(seat.member) if goes_on else self.swarm.members[0].name
+        return self._pass_to(member, *seat.park(stage))
