@@ -1,0 +1,3 @@
+from haltwise.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `haltwise` command."""
+
+from haltwise.cli.app import main
+
+__all__ = ["main"]

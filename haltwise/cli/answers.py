@@ -1,0 +1,99 @@
+"""Deciding what a paused run asks: from flags, or by asking on the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from haltwise.budgets.errors import UsageError
+from haltwise.cli import wording
+from haltwise.cli.terminal import Terminal
+from haltwise.engine.interrupts import Answer, Approve, Decision, Interrupt, Reject
+from haltwise.states.definition import Definition
+from haltwise.states.names import suggest
+from haltwise.states.outline import outline
+
+
+class Flags:
+    """Each names a tool or node, or one request by its id."""
+
+    def __init__(
+        self, approve: Sequence[str], reject: Sequence[str], answer: Sequence[str], yes: bool
+    ) -> None:
+        if bare := [each for each in answer if "=" not in each]:
+            raise UsageError(
+                f"--answer takes WHAT=VALUE, with a tool, node or id as WHAT, not {bare[0]!r}."
+            )
+        self._approved, self._yes = set(approve), yes
+        self._rejected = dict(each.partition("=")[::2] for each in reject)
+        self._answers = [each.partition("=")[::2] for each in answer]
+        if both := self._approved & self._rejected.keys():
+            raise UsageError(f"{min(both)!r} is both approved and rejected. Drop one flag.")
+
+    def require_known(self, target: Definition, waiting: Iterable[Interrupt]) -> None:
+        """Beside --yes, a misspelt --reject would approve the very call that it was to stop."""
+        known = [name for asked in waiting for name in (asked.id, wording.asker(asked))]
+        for machine in outline(target)["machines"]:
+            nodes = machine["states"] if machine["kind"] not in ("agent", "swarm") else ()
+            known += [*machine.get("tools", ()), *(node["name"] for node in nodes)]
+        for name in (*self._approved, *self._rejected, *(name for name, _ in self._answers)):
+            if name not in known:
+                hint = suggest(name, dict.fromkeys(known))
+                raise UsageError(f"{name!r} is not a tool, a node or an open request. {hint}")
+
+    def decide(self, waiting: Sequence[Interrupt]) -> dict[str, Decision]:
+        """All the verdicts that apply or else one answer, which can then be refused by itself."""
+        verdicts = {asked.id: given for asked in waiting if (given := self._verdict(asked))}
+        if verdicts:
+            return verdicts
+        for asked in waiting:
+            if answer := self._answer(asked):
+                self._answers.remove(answer)  # Code that asks until it is satisfied must halt.
+                return {asked.id: Answer(answer[1])}
+        return {}
+
+    def _verdict(self, asked: Interrupt) -> Decision | None:
+        if any(what == asked.id for what, _ in self._answers):
+            return None
+        for name in _names(asked):
+            if name in self._rejected:
+                return Reject(self._rejected[name])
+            if name in self._approved and (name == asked.id or asked.kind == "approval"):
+                return Approve()
+        return Approve() if self._yes and asked.kind == "approval" else None
+
+    def _answer(self, asked: Interrupt) -> tuple[str, str] | None:
+        names = (asked.id,) if asked.kind == "approval" else _names(asked)
+        return next((each for name in names for each in self._answers if each[0] == name), None)
+
+
+def _names(asked: Interrupt) -> tuple[str, ...]:
+    """Only someone who has looked can say what a cut-off call did, so that takes its id."""
+    return (asked.id,) if asked.kind == "unknown" else (asked.id, wording.asker(asked))
+
+
+def ask(terminal: Terminal, asked: Interrupt) -> Decision | None:
+    """None leaves it open. No choice has a default, so a stray Enter decides nothing."""
+    terminal.err.say(wording.place(asked.path), *wording.interrupt(asked))
+    try:
+        if asked.kind == "question":
+            return Answer(terminal.ask("Answer (Ctrl-D for later): "))
+        if asked.kind == "approval":
+            choice = _choose(terminal, "Approve?", "yes", "no", "later")
+        else:
+            choice = _choose(terminal, "What now?", "again", "done", "failed", "later")
+        if choice == "done":
+            return Answer(terminal.ask("Its result: "))
+        if choice in ("no", "failed"):
+            return Reject(terminal.ask("Reason (optional): "))
+        return None if choice == "later" else Approve()
+    except EOFError:
+        return None
+
+
+def _choose(terminal: Terminal, question: str, *choices: str) -> str:
+    prompt = f"{question} {', '.join(f'[{each[0]}]{each[1:]}' for each in choices)}: "
+    while True:
+        said = terminal.ask(prompt).strip().lower()
+        for choice in choices:
+            if said in (choice, choice[0]):
+                return choice

@@ -1,0 +1,66 @@
+"""What every command shares: --json, a terminal, an exit code, and errors with no traceback."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
+from typing import Any
+
+import click
+
+from haltwise.budgets.errors import HaltwiseError
+from haltwise.cli.exits import Exit, exit_for
+from haltwise.cli.terminal import Terminal
+from haltwise.spec.code import explain, users_line
+
+
+class Command(click.Command):
+    """Its function takes a `Terminal` and `as_json`, and returns an `Exit`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+
+    def invoke(self, ctx: click.Context) -> None:
+        terminal = Terminal()
+        assert self.callback
+        try:
+            # What the user's own code prints must not end up in a result that a program reads.
+            with nullcontext() if sys.stdout.isatty() else redirect_stdout(sys.stderr):
+                code = self.callback(terminal, **ctx.params)
+        except KeyboardInterrupt:
+            terminal.err.say()
+            code = Exit.INTERRUPTED
+        except (click.ClickException, BrokenPipeError):
+            raise
+        except Exception as error:
+            code = _report(terminal, error, ctx.params["as_json"])
+        ctx.exit(code)
+
+
+def command(name: str | None = None) -> Callable[[Callable[..., Exit]], Command]:
+    return click.command(name, cls=Command)
+
+
+def show_traceback(terminal: Terminal, error: BaseException, *, always: bool = False) -> None:
+    if always or os.environ.get("HALTWISE_TRACEBACK"):
+        terminal.err.say(*traceback.format_exception(error), end="")
+
+
+def _report(terminal: Terminal, error: Exception, as_json: bool) -> Exit:
+    if users_line(error):
+        message, code = explain(error), Exit.USAGE
+    elif isinstance(error, HaltwiseError):
+        message, code = str(error), exit_for(error)
+    elif isinstance(error, OSError) and error.filename:
+        message, code = f"{error.filename}: {error.strerror}.", Exit.USAGE
+    else:
+        message, code = f"This is a fault in haltwise. {explain(error)}", Exit.BUG
+    show_traceback(terminal, error, always=code is Exit.BUG)
+    terminal.err.say(("error: ", "bold red"), message)
+    if as_json:
+        terminal.json({"error": {"type": type(error).__name__, "message": message}})
+    return code

@@ -1,0 +1,135 @@
+"""The commands that run a definition: run, chat and resume."""
+
+from __future__ import annotations
+
+import json
+import mimetypes
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from haltwise.budgets.errors import UsageError
+from haltwise.cli import options
+from haltwise.cli.command import command
+from haltwise.cli.exits import Exit
+from haltwise.cli.session import Session
+from haltwise.cli.store import open_store
+from haltwise.cli.target import Target
+from haltwise.cli.terminal import Terminal
+from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer
+from haltwise.engine.codec import validated
+from haltwise.providers.items import Document, Image
+from haltwise.states.graph import Graph
+
+
+@command()
+@click.argument("target")
+@click.argument("prompt")
+@click.option("--attach", metavar="FILE", multiple=True, help="Send an image or a document too.")
+@click.option("--input-json", is_flag=True, help="PROMPT is JSON: the input of a graph.")
+@options.limits
+@options.thread
+@options.session
+def run(
+    terminal: Terminal,
+    target: str,
+    prompt: str,
+    attach: Sequence[str],
+    input_json: bool,
+    thread: str | None,
+    no_store: bool,
+    **flags: Any,
+) -> Exit:
+    """Run an agent, graph or swarm on one prompt.
+
+    TARGET is FILE.py[:NAME] or a spec file. With - as PROMPT, standard input is read.
+    """
+    limits, loaded = options.take_limits(flags), Target.load(target)
+    value = _prompt(sys.stdin.read() if prompt == "-" else prompt, loaded, attach, input_json)
+    session = Session(terminal, loaded, _store(flags["db"], thread, no_store), thread, **flags)
+    with session.opened() as unfinished:
+        if unfinished:
+            raise session.refuse_unfinished(unfinished)
+        return session.start(value, **limits)
+
+
+@command()
+@click.argument("target")
+@options.limits
+@options.thread
+@options.session
+def chat(terminal: Terminal, target: str, thread: str | None, no_store: bool, **flags: Any) -> Exit:
+    """Talk with an agent or swarm, a line for each prompt.
+
+    The limits apply to each prompt. Ctrl-D or /exit leaves.
+    """
+    limits, loaded = options.take_limits(flags), Target.load(target)
+    store = _store(flags["db"], thread, no_store) or MemoryCheckpointer()
+    session = Session(terminal, loaded, store, thread, **flags)
+    with session.opened() as unfinished:
+        code = session.resume() if unfinished else Exit.OK
+        lines = _lines(terminal)
+        while code is not Exit.PAUSED and (line := next(lines, "/exit").strip()) != "/exit":
+            if line:
+                ending = session.start(line, **limits)
+                # A person has seen each failure, but a script learns of one only from the code.
+                if ending is Exit.PAUSED or not (code or terminal.interactive):
+                    code = ending
+        return code
+
+
+@command()
+@click.argument("target")
+@click.argument("thread")
+@options.session
+def resume(terminal: Terminal, target: str, thread: str, **flags: Any) -> Exit:
+    """Go on with a thread that was paused or cut off.
+
+    It keeps the limits that it began with. TARGET is needed because a store never names code.
+    """
+    session = Session(terminal, Target.load(target), open_store(flags["db"]), thread, **flags)
+    with session.opened(existing=True) as unfinished:
+        if not unfinished:
+            terminal.err.say("The thread has ended, so nothing runs. This was its outcome.")
+        return session.resume()
+
+
+def _store(db: str, thread: str | None, no_store: bool) -> Checkpointer | None:
+    if no_store and thread is not None:
+        raise UsageError("--thread needs a store. Drop it or --no-store.")
+    return None if no_store else open_store(db, create=True)
+
+
+def _prompt(text: str, target: Target, attach: Sequence[str], is_json: bool) -> Any:
+    if not text.strip():
+        raise UsageError("The prompt is empty.")
+    if not is_json:
+        return [text, *map(_attachment, attach)] if attach else text
+    if attach or not isinstance(target.definition, Graph):
+        raise UsageError("--input-json is for a graph's input, and does not go with --attach.")
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"With --input-json the prompt must be JSON: {error}.") from None
+    return validated(value, target.definition.input_type, "The input", False)
+
+
+def _attachment(path: str) -> Image | Document:
+    media_type = mimetypes.guess_type(path)[0]
+    if media_type is None:
+        raise UsageError(f"--attach {path}: its name does not tell its type, as .png or .pdf does.")
+    return (Image if media_type.startswith("image/") else Document).from_file(path, media_type)
+
+
+def _lines(terminal: Terminal) -> Iterator[str]:
+    if not terminal.interactive:
+        yield from sys.stdin
+        return
+    terminal.err.say(("Ctrl-D or /exit leaves.", "dim"))
+    while True:
+        try:
+            yield terminal.ask("> ")
+        except EOFError:
+            return

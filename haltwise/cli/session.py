@@ -1,0 +1,211 @@
+"""One command's runs on one thread: started or resumed, answered while paused, and reported."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.errors import UsageError
+from haltwise.cli import answers, outcome
+from haltwise.cli.exits import Exit
+from haltwise.cli.live import Live
+from haltwise.cli.store import DB_VARIABLE, DEFAULT_DB, is_dsn, read_thread
+from haltwise.cli.target import Target
+from haltwise.cli.terminal import Terminal
+from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer, require_thread_id
+from haltwise.engine.execution import Launch
+from haltwise.engine.interrupts import Answer, Decision, Interrupt
+from haltwise.engine.result import RunResult
+from haltwise.engine.runner import ResumeOptions, launch, relaunch
+from haltwise.engine.stream import RunStream
+from haltwise.engine.thread import ENDED, StoredPrompt, Thread
+from haltwise.states.check.trace import printable
+from haltwise.states.definition import Definition
+from haltwise.states.errors import ThreadConflict
+
+Result = RunResult[Any]
+
+
+@dataclass(eq=False)
+class Session:
+    """The keyword fields are the flags of `options.session`, and --json."""
+
+    terminal: Terminal
+    target: Target
+    store: Checkpointer | None
+    thread_id: str | None
+    _: KW_ONLY
+    llm: str | None
+    context: str | None
+    db: str
+    approve: Sequence[str]
+    reject: Sequence[str]
+    answer: Sequence[str]
+    yes: bool
+    no_input: bool
+    verbose: bool
+    quiet: bool
+    as_json: bool
+
+    # One loop serves every run, because the user's own async clients belong to one.
+    _loop: asyncio.Runner = field(init=False, default_factory=asyncio.Runner)
+
+    def __post_init__(self) -> None:
+        if self.store and self.thread_id is None:
+            self.thread_id = os.urandom(8).hex()
+        if self.thread_id is not None:
+            require_thread_id(self.thread_id)
+        self._flags = answers.Flags(self.approve, self.reject, self.answer, self.yes)
+        self._options = ResumeOptions(
+            context=self.target.lookup(self.context) if self.context else None,
+            llm=self.target.model(self.llm),
+            checkpointer=self.store,
+            thread_id=self.thread_id,
+            raise_on_error=False,
+        )
+        self._live: Live | None = None
+
+    @contextmanager
+    def opened(self, *, existing: bool = False) -> Iterator[StoredPrompt | None]:
+        """Gives the thread's last prompt if that has not ended, and says how to go on at Ctrl-C."""
+        with self._loop:
+            if existing and self.store:
+                self._loop.run(read_thread(self.store, self.thread_id))
+            unfinished = self._unfinished()
+            waiting = unfinished.interrupts if unfinished else ()
+            self._flags.require_known(self.target.definition, waiting)
+            if not (self.quiet or self.as_json):
+                thread = f" · thread {self.thread_id}" if self._durable else ""
+                name = self.target.definition.name
+                self.terminal.err.say((printable(name), "bold"), (thread, "dim"))
+            try:
+                yield unfinished
+            except KeyboardInterrupt:
+                self._interrupted()
+                raise
+
+    def start(self, prompt: Any, max_turns: int | None, budget: BudgetConfig | None) -> Exit:
+        definition = self.target.definition
+        call = launch(
+            Definition, definition, prompt, {**self._options, "budget": budget}, max_turns
+        )
+        return self._finish(self._stream(call))
+
+    def resume(self) -> Exit:
+        return self._finish(self._stream(relaunch(self.target.definition, None, self._options)))
+
+    def refuse_unfinished(self, prompt: StoredPrompt) -> ThreadConflict:
+        why = "is paused" if prompt.status == "paused" else "is running, or was cut off"
+        return ThreadConflict(
+            f"The thread {self.thread_id!r} {why}. It takes no new prompt until it has ended:\n"
+            f"  {self._resume_command()}"
+        )
+
+    @property
+    def _durable(self) -> bool:
+        return self.store is not None and not isinstance(self.store, MemoryCheckpointer)
+
+    def _unfinished(self) -> StoredPrompt | None:
+        if not (self.store and self.thread_id):
+            return None
+        prompts = Thread(self._loop.run(self.store.records(self.thread_id))).prompts
+        return prompts[-1] if prompts and prompts[-1].status not in ENDED else None
+
+    def _stream(self, call: Launch) -> Result:
+        """Ctrl-C cancels from outside, which unlike `stream.cancel()` does not end the thread."""
+        shown = not (self.quiet or self.as_json)
+        live = self._live = Live(self.terminal.err, verbose=self.verbose) if shown else None
+
+        async def follow() -> Result:
+            stream: RunStream[Any] = RunStream(call)
+            async with stream:
+                async for event in stream:
+                    if live:
+                        live.show(event)
+            return stream.result
+
+        try:
+            return self._loop.run(follow())
+        finally:
+            if live:
+                live.end_line()
+
+    def _finish(self, result: Result) -> Exit:
+        put_off: set[str] = set()
+        while result.status == "paused":
+            if decided := self._flags.decide(result.interrupts):
+                result = self._answer(result, decided)
+                continue
+            asked = next((each for each in result.interrupts if each.id not in put_off), None)
+            if asked is None or self.no_input or not self.terminal.interactive:
+                break
+            decision = answers.ask(self.terminal, asked)
+            try:
+                result = self._answer(result, {asked.id: decision}) if decision else result
+            except UsageError as error:
+                self.terminal.err.say((str(error), "red"))
+            if decision is None:
+                put_off.add(asked.id)
+        self._report(result)
+        return outcome.exit_code(result)
+
+    def _answer(self, paused: Result, decided: Mapping[str, Decision]) -> Result:
+        """An answer is text, unless its type refuses that and it can be read as JSON."""
+        try:
+            return self._stream(relaunch(paused, decided, {"raise_on_error": False}))
+        except UsageError as refusal:
+            (asked, decision), *_ = decided.items()
+            if not isinstance(decision, Answer):
+                raise
+            try:
+                parsed = {asked: Answer(json.loads(decision.value))}
+            except (ValueError, RecursionError):
+                raise refusal from None
+        return self._stream(relaunch(paused, parsed, {"raise_on_error": False}))
+
+    def _report(self, result: Result) -> None:
+        if self.as_json:
+            thread = {"thread_id": self.thread_id if self._durable else None}
+            self.terminal.json(outcome.to_json(result) | thread)
+            return
+        seen = self._live and self._live.last_text
+        outcome.show(self.terminal, result, seen=seen, quiet=self.quiet)
+        if result.status == "paused":
+            self._say_how_to_go_on(result.interrupts[0])
+
+    def _interrupted(self) -> None:
+        unfinished = self._unfinished() if self._durable else None
+        self.terminal.err.say("\n", ("interrupted", "bold yellow"), end="")
+        if self.as_json:
+            thread_id = self.thread_id if unfinished else None
+            self.terminal.json({"status": "interrupted", "thread_id": thread_id})
+        if unfinished:
+            self.terminal.err.say(f". To go on:\n  {self._resume_command()}", end="")
+
+    def _say_how_to_go_on(self, asked: Interrupt) -> None:
+        say = self.terminal.err.say
+        if not self._durable:
+            say("With --no-store it cannot be resumed. Give --approve, --reject or --answer.")
+            return
+        what = shlex.quote(asked.id)
+        flags = {
+            "approval": [f"--approve {what}", f"--reject {what}"],
+            "question": [f"--answer {what}=VALUE"],
+            "unknown": [f"--answer {what}=RESULT", f"--approve {what}", f"--reject {what}"],
+        }[asked.kind]
+        say("To go on:", *(f"\n  {self._resume_command()} {flag}" for flag in flags))
+
+    def _resume_command(self) -> str:
+        words = ["haltwise", "resume", self.target.given, str(self.thread_id)]
+        for flag, value in (("--llm", self.llm), ("--context", self.context)):
+            words += [flag, value] if value else []
+        if self.db != os.environ.get(DB_VARIABLE, DEFAULT_DB):
+            words += ["--db", "YOUR_DSN" if is_dsn(self.db) else self.db]  # It may hold a password.
+        return printable(shlex.join(words))

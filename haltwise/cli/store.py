@@ -1,0 +1,59 @@
+"""The store that --db names."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from haltwise.budgets.errors import UsageError
+from haltwise.engine.checkpointer import Checkpointer
+from haltwise.engine.postgres import PostgresCheckpointer
+from haltwise.engine.sqlite import SQLiteCheckpointer
+from haltwise.engine.thread import Thread
+from haltwise.states.errors import CheckpointError
+from haltwise.states.names import suggest
+
+DEFAULT_DB = os.path.join(".haltwise", "threads.db")
+DB_VARIABLE = "HALTWISE_DB"
+
+
+def is_dsn(db: str) -> bool:
+    return bool(
+        re.match(r"postgres(ql)?://|(host|hostaddr|port|dbname|user|password|service)=", db)
+    )
+
+
+def open_store(db: str, *, create: bool = False) -> Checkpointer:
+    if is_dsn(db):
+        return PostgresCheckpointer(db)
+    if "://" in db:  # The rest may hold a password.
+        raise UsageError(
+            f"--db takes a SQLite file's path or a postgresql:// URL, not {db.split(':')[0]}://."
+        )
+    folder = Path(db).parent
+    if create and db == DEFAULT_DB and not folder.is_dir():
+        try:
+            folder.mkdir(0o700, exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise CheckpointError(
+                f"{folder} cannot be made here ({error.strerror}). Use --db PATH or --no-store."
+            ) from None
+    elif not create and db != DEFAULT_DB and not os.path.exists(os.path.expanduser(db)):
+        raise CheckpointError(f"There is no file {db!r}.")
+    return SQLiteCheckpointer(db)
+
+
+async def read_thread(store: Checkpointer, thread_id: str | None) -> tuple[str, Thread]:
+    """That thread, or with None the latest."""
+    if thread_id is not None and (records := await store.records(thread_id)):
+        return thread_id, Thread(records)
+    known = [each.thread_id for each in await store.threads()]
+    if thread_id is not None:
+        raise CheckpointError(f"There is no thread {thread_id!r}. {suggest(thread_id, known)}")
+    if not known:
+        raise CheckpointError(
+            "There are no threads. `haltwise run` makes one, and --db says where."
+        )
+    return known[0], await store.read(known[0])

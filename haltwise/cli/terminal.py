@@ -1,0 +1,86 @@
+"""All that the commands print or ask. Results go to standard output, and the rest to its error."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TextIO
+
+from pydantic_core import to_jsonable_python
+
+from haltwise.states.diagram.figure import visible
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Span = str | tuple[str, str]
+"""Text, or text and its style. Neither is ever read as markup."""
+
+
+class Channel:
+    """One output stream. A character that a terminal would act on is written as its escape."""
+
+    def __init__(self, stream: TextIO) -> None:
+        from rich.console import Console
+
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+        self.stream = stream
+        styles: Any = None if os.environ.get("NO_COLOR") else "auto"
+        self.console: Console = Console(file=stream, color_system=styles, soft_wrap=True)
+
+    def say(self, *spans: Span, end: str = "\n") -> None:
+        for span in (*spans, end):
+            text, style = (span, "") if isinstance(span, str) else span
+            text = visible(text.replace("\r\n", "\n"))
+            if style:
+                self.console.out(text, style=style, end="", highlight=False)
+            else:
+                self.stream.write(text)
+        self.stream.flush()
+
+    def table(self, heading: Sequence[str], rows: Iterable[Sequence[Span]]) -> None:
+        """Columns that are never cut or wrapped, so that ids can be copied and lines searched."""
+        from rich.cells import cell_len, set_cell_size
+
+        cells = [[(text, "bold") for text in heading]]
+        cells += [[(each, "") if isinstance(each, str) else each for each in row] for row in rows]
+        widths = [max(cell_len(text) for text, _ in each) for each in zip(*cells, strict=True)]
+        for *first, last in cells:
+            sized = zip(first, widths, strict=False)
+            self.say(*((set_cell_size(text, w + 2), style) for (text, style), w in sized), last)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.out, self.err = Channel(sys.stdout), Channel(sys.stderr)
+
+    @property
+    def interactive(self) -> bool:
+        return bool(sys.stdin and sys.stdin.isatty() and self.err.stream.isatty())
+
+    @property
+    def merged(self) -> bool:
+        """Both streams lead to one place, so what was shown as it happened need not be again."""
+        try:
+            return os.path.sameopenfile(self.out.stream.fileno(), self.err.stream.fileno())
+        except OSError:
+            return False
+
+    def json(self, value: Any) -> None:
+        """One line of ASCII, so that no value steers a terminal either."""
+        plain = to_jsonable_python(value, inf_nan_mode="strings", fallback=repr)
+        self.out.say(json.dumps(plain))
+
+    def ask(self, prompt: str) -> str:
+        """Raises `EOFError` at Ctrl-D."""
+        with suppress(ImportError):  # It gives `input` line editing, where the platform has it.
+            import readline  # noqa: F401
+        try:
+            return input(prompt)
+        except EOFError:
+            self.err.say()
+            raise

@@ -1,0 +1,134 @@
+"""Items, transitions, requests for a human and usage, each as a line or two."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from haltwise.budgets.usage import Usage
+from haltwise.cli.terminal import Span
+from haltwise.engine.content import shown
+from haltwise.engine.events import TransitionEvent
+from haltwise.engine.interrupts import Interrupt
+from haltwise.engine.items import (
+    HandoffFailedItem,
+    HandoffItem,
+    RunItem,
+    ToolCallItem,
+    ToolResultItem,
+)
+from haltwise.states.check.trace import printable
+from haltwise.states.run_table import split
+
+BRIEF = 160
+"""Characters of a call or a result that are shown, without --verbose."""
+
+MARGIN = "  "
+"""Only our own lines begin in the first column, so a model cannot forge one."""
+
+STATUS_STYLES = {"completed": "green", "failed": "red"}
+
+
+def status(name: str) -> Span:
+    return name, f"bold {STATUS_STYLES.get(name, 'yellow')}"
+
+
+def one_line(text: str, limit: int | None = BRIEF) -> str:
+    return printable(text if limit is None or len(text) <= limit else f"{text[:limit]}…")
+
+
+def indented(text: str) -> str:
+    return textwrap.indent(text, MARGIN)
+
+
+def place(path: Sequence[str]) -> Span:
+    """Where in the tree of machines. The root goes without saying."""
+    return printable(f"[{'/'.join(path[1:])}] ") if len(path) > 1 else "", "dim"
+
+
+def transition(move: TransitionEvent, *, phases: bool = False) -> list[Span]:
+    """A row of the user's in their own terms, or with `phases` any row as the table has it."""
+    source, event, to = move.source, move.event, move.to
+    if not phases and event in ("ok", "error"):
+        event, to = event.upper(), "DONE" if to == "guardrail_out" else to
+    elif not phases:
+        (kind, _, tool), (state, phase) = event.partition(":"), split(to)
+        event = tool if kind == "returned" else f"{kind}({tool})" if tool else kind.upper()
+        source = str(split(source)[0])
+        to = {"guardrail_out": "DONE", "handoff": "another agent"}.get(phase, str(state))
+    cause = f"on {event}, when {move.guard}" if move.guard else f"on {event}"
+    style = "dim" if move.row is None else "bold cyan"
+    return [(printable(f"{source} → {to}"), style), (printable(f"  {cause}"), "dim")]
+
+
+def item(made: RunItem, limit: int | None = BRIEF) -> list[Span]:
+    """Anything but a message."""
+    if isinstance(made, ToolCallItem):
+        return [("call ", "magenta"), one_line(f"{made.name}({made.call.arguments})", limit)]
+    if isinstance(made, ToolResultItem):
+        word = ("result ", "green") if made.status == "ok" else (f"{made.status} ", "yellow")
+        return [word, one_line(f"{made.name}: {made.result.content}", limit)]
+    if isinstance(made, HandoffFailedItem):
+        return [("failed handoff ", "yellow"), one_line(f"to {made.target}: {made.reason}", limit)]
+    assert isinstance(made, HandoffItem)
+    return handoff(made.agent, made.target)
+
+
+def handoff(source: str, target: str) -> list[Span]:
+    return [("handoff ", "magenta"), (printable(f"{source} → {target}"), "bold cyan")]
+
+
+def interrupt(asked: Interrupt) -> list[Span]:
+    """Never cut, and with nothing invisible: a human decides on what this shows."""
+    if asked.kind == "question":
+        heading, body = f"{asker(asked)} asks:", str(asked.question)
+    else:
+        heading = f"{asked.tool} needs approval."
+        if asked.kind == "unknown":
+            heading = f"{asked.tool} was cut off, and may or may not have had its effect."
+        body = "\n".join(
+            printable(f"{name} = {json.dumps(value, ensure_ascii=False)}")
+            for name, value in (asked.arguments or {}).items()
+        )
+    lines = f"\n{indented(body)}" if body else ""
+    return [(printable(heading), "bold yellow"), (printable(f"  {asked.id}"), "dim"), lines]
+
+
+def asker(asked: Interrupt) -> str:
+    """The tool or the node."""
+    return asked.tool or asked.path[-1]
+
+
+def output(value: Any) -> str:
+    return "" if value is None else shown(value)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def usage(used: Usage) -> str:
+    about = "about " if used.estimated else ""
+    cost = "cost unknown" if used.cost is None else f"{about}${used.cost:f}"
+    tokens = f"{about}{used.input_tokens:,} tokens in, {used.output_tokens:,} out"
+    return (
+        f"{count(used.turns, 'turn')} · {count(used.tool_calls, 'tool call')} · {tokens} · {cost}"
+    )
+
+
+def item_json(made: RunItem) -> dict[str, Any]:
+    if isinstance(made, ToolCallItem):
+        fields = {"type": "tool_call", **asdict(made.call)}
+    elif isinstance(made, ToolResultItem):
+        fields = {"type": "tool_result", "id": made.call.id, "name": made.name}
+        fields |= {"status": made.status, "content": made.result.content}
+        fields |= {"nested": [item_json(each) for each in made.nested]}
+    elif isinstance(made, HandoffItem | HandoffFailedItem):
+        kind = "handoff" if isinstance(made, HandoffItem) else "handoff_failed"
+        fields = {"type": kind, **asdict(made)}
+    else:
+        fields = {"type": "message", "role": made.role, "text": made.text}
+    return {**fields, "agent": made.agent}

@@ -1,0 +1,1 @@
+"""Agents, graphs and swarms in YAML or JSON files."""
