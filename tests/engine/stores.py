@@ -1,0 +1,124 @@
+"""Stores for tests, and ways to run, cut and resume a thread in one."""
+
+import contextlib
+import json
+import os
+import sqlite3
+from functools import partial
+
+import pytest
+
+from haltwise import (
+    Approve,
+    MemoryCheckpointer,
+    PostgresCheckpointer,
+    Runner,
+    SQLiteCheckpointer,
+)
+
+OUR_SESSIONS = """
+    FROM pg_stat_activity
+    WHERE application_name = current_setting('application_name') AND pid != pg_backend_pid()
+"""
+
+
+@contextlib.contextmanager
+def postgres_schema():
+    """The dsn of a new, empty schema on the server that `.ci/postgres` starts."""
+    server = os.environ.get("HALTWISE_TEST_POSTGRES")
+    if not server:
+        assert not os.environ.get("CI"), "CI must source .ci/postgres"
+        pytest.skip("needs a PostgreSQL server: source .ci/postgres")
+    psycopg = pytest.importorskip("psycopg")
+    name = f"test_{os.urandom(6).hex()}"
+    with psycopg.connect(server, autocommit=True) as admin:
+        admin.execute(f"CREATE SCHEMA {name}")
+        try:
+            options = {"options": f"-c search_path={name}", "application_name": name}
+            yield psycopg.conninfo.make_conninfo(server, **options)
+        finally:
+            admin.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+@contextlib.contextmanager
+def address_of(kind, folder):
+    """What `connect` takes, here or in another process."""
+    if kind == "sqlite":
+        yield str(folder / "threads.db")
+    else:
+        with postgres_schema() as dsn:
+            yield dsn
+
+
+def connect(address):
+    return (SQLiteCheckpointer if address.endswith(".db") else PostgresCheckpointer)(address)
+
+
+@contextlib.contextmanager
+def opener(kind, folder):
+    """A function that gives another handle on one new store."""
+    if kind == "memory":
+        store = MemoryCheckpointer()
+        yield lambda: store
+    else:
+        with address_of(kind, folder) as address:
+            yield partial(connect, address)
+
+
+def tamper(address, statement):
+    if address.endswith(".db"):
+        connection = sqlite3.connect(address, isolation_level=None)
+    else:
+        connection = pytest.importorskip("psycopg").connect(address, autocommit=True)
+    with contextlib.closing(connection):
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+async def put(store, name, *batches, status="completed"):
+    claim = await store.claim(name)
+    position = len(claim.records)
+    for batch in batches:
+        await claim.append(position, batch, status)
+        position += len(batch)
+    await claim.release()
+
+
+async def statuses(store):
+    return {info.thread_id: info.status for info in await store.threads()}
+
+
+def thread(store=None):
+    """The options that put a run on a thread."""
+    return {"checkpointer": store or MemoryCheckpointer(), "thread_id": "t"}
+
+
+async def holding(lines):
+    """A thread as a process would leave it that died when it had stored `lines`."""
+    saved = thread()
+    await put(saved["checkpointer"], "t", lines, status="running")
+    return saved
+
+
+async def lines_of(saved):
+    return list(await saved["checkpointer"].records(saved["thread_id"]))
+
+
+async def cut_in(saved, name):
+    """A copy of the thread from a process that died in the first tool or node called `name`."""
+    lines = await lines_of(saved)
+    begun = (json.loads(line) for line in lines)
+    at = next(
+        at
+        for at, record in enumerate(begun)
+        if record["t"] == "begin" and isinstance(record["by"], list) and record["by"][1] == name
+    )
+    return await holding(lines[: at + 1])
+
+
+def to_all(result, decision=None):
+    return {each.id: decision or Approve() for each in result.interrupts}
+
+
+async def resume(target, answers=None, **options):
+    return await Runner.aresume(target, answers=answers, **{"raise_on_error": False, **options})
