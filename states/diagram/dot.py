@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 
 from haltwise.states.diagram.figure import Arrow, Box, Figure
+from haltwise.states.diagram.layout import rank
 
 _HEAD = """digraph {
   graph [compound=true, newrank=true]
@@ -36,21 +37,25 @@ def _box(box: Box, indent: str) -> Iterator[str]:
     yield f"{indent}  label={label}"
     for each in box.boxes:
         yield from _box(each, f"{indent}  ")
-    boxes = {each.id: each for each in box.boxes}
-    for arrow in box.arrows:
-        yield f"{indent}  {_arrow(arrow, boxes[arrow.source], boxes[arrow.target])}"
+    places = {each.id: at for at, each in enumerate(box.boxes)}
+    links = [(places[arrow.source], places[arrow.target]) for arrow in box.arrows]
+    rows = rank(len(places), links)
+    for arrow, (source, target) in zip(box.arrows, links, strict=True):
+        upward = rows[target] < rows[source]
+        upper, lower = (target, source) if upward else (source, target)
+        yield f"{indent}  {_arrow(arrow, box.boxes[upper], box.boxes[lower], upward)}"
     yield f"{indent}}}"
 
 
-def _arrow(arrow: Arrow, source: Box, target: Box) -> str:
+def _arrow(arrow: Arrow, upper: Box, lower: Box, upward: bool) -> str:
     """DOT joins only nodes, so a cluster's arrow is one of its end or start, cut at its border."""
-    options = [_STROKES[arrow.stroke]]
+    options = [_STROKES[arrow.stroke], *(["dir=back"] if upward else [])]
     if arrow.label:
         options.append(f"label=< {_text(arrow.label)} >")
-    for side, box in (("ltail", source), ("lhead", target)):
-        if box.boxes and source is not target:
+    for side, box in (("ltail", upper), ("lhead", lower)):
+        if box.boxes and upper is not lower:
             options.append(f"{side}=cluster_{box.id}")
-    tail, head = (source.boxes or [source])[-1], (target.boxes or [target])[0]
+    tail, head = (upper.boxes or [upper])[-1], (lower.boxes or [lower])[0]
     return f"{tail.id} -> {head.id} [{', '.join(options)}]"
 
 

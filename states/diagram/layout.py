@@ -66,10 +66,10 @@ class Layout(NamedTuple):
 
 def arrange(sizes: Sequence[Size], beside: Sequence[float], links: Sequence[Link]) -> Layout:
     """The first box is placed at the top and the last at the bottom."""
-    ranks = _ranks(len(sizes), links)
+    ranks = rank(len(sizes), [(link.source, link.target) for link in links])
     boxes = [
-        Slot(size, 2 * rank, True, free)
-        for size, rank, free in zip(sizes, ranks, beside, strict=True)
+        Slot(size, 2 * row, True, free)
+        for size, row, free in zip(sizes, ranks, beside, strict=True)
     ]
     chains = [_chain(link, boxes[link.source], boxes[link.target]) for link in links]
     layers = _layers(boxes, chains)
@@ -84,11 +84,11 @@ def arrange(sizes: Sequence[Size], beside: Sequence[float], links: Sequence[Link
     return Layout(Size(width, height), boxes, routes)
 
 
-def _ranks(count: int, links: Sequence[Link]) -> list[int]:
-    """Longest paths, over the links that do not point back in a depth-first order."""
+def rank(count: int, links: Sequence[tuple[int, int]]) -> list[int]:
+    """Each box's row: its longest path, over the links that a depth-first walk does not close."""
     onward: list[list[int]] = [[] for _ in range(count)]
-    for link in links:
-        onward[link.source].append(link.target)
+    for source, to in links:
+        onward[source].append(to)
     finished, seen = [], set()
     for root in range(count):
         stack = [] if root in seen else [(root, iter(onward[root]))]
@@ -108,7 +108,7 @@ def _ranks(count: int, links: Sequence[Link]) -> list[int]:
                 ranks[to] = max(ranks[to], ranks[box] + 1)
     ranks[-1] = max(ranks[:-1]) + 1
     # A box that nothing leads to stands just above what it leads to.
-    for box in set(range(1, count - 1)).difference(link.target for link in links):
+    for box in set(range(1, count - 1)).difference(to for _, to in links):
         ranks[box] = min((ranks[to] for to in onward[box]), default=2) - 1
     return ranks
 
