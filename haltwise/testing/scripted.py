@@ -27,6 +27,14 @@ def call(tool: ToolLike | str, /, **arguments: Any) -> ToolCall:
     return ToolCall("", tool_name(tool), to_json(arguments).decode())
 
 
+def text_and_calls(reply: object) -> tuple[str, tuple[ToolCall, ...]]:
+    parts = (reply,) if isinstance(reply, str | ToolCall) else reply
+    if not isinstance(parts, list | tuple) or not all(isinstance(p, str | ToolCall) for p in parts):
+        raise TypeError(f"A scripted reply is text, call(...) or a list of those, not {reply!r}.")
+    text = "".join([part for part in parts if isinstance(part, str)])
+    return text, tuple([part for part in parts if isinstance(part, ToolCall)])
+
+
 class ScriptedLLM(LLM):
     """Gives the replies of a list in order, or what a sync or async function of the request gives.
 
@@ -78,15 +86,7 @@ class ScriptedLLM(LLM):
             raise reply
         if isinstance(reply, LLMResponse):
             return reply
-        parts = (reply,) if isinstance(reply, str | ToolCall) else reply
-        if not isinstance(parts, list | tuple) or not all(
-            isinstance(p, str | ToolCall) for p in parts
-        ):
-            raise TypeError(
-                f"A scripted reply is text, call(...) or a list of those, not {reply!r}."
-            )
-        text = "".join([part for part in parts if isinstance(part, str)])
-        calls = tuple([part for part in parts if isinstance(part, ToolCall)])
+        text, calls = text_and_calls(reply)
         if cap is not None and cap < self.usage.output_tokens:
             return LLMResponse(text, calls, TokenUsage(self.usage.input_tokens, cap), "length")
         return LLMResponse(text, calls, self.usage, "tool_calls" if calls else "end")

@@ -1,0 +1,179 @@
+"""What must be true of a request and of a result, given what the world did to the run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from haltwise.budgets.errors import LimitError, MaxTurnsExceeded, RunError, describe
+from haltwise.budgets.money import to_atto
+from haltwise.budgets.usage import Usage
+from haltwise.engine.items import ToolCallItem, ToolResultItem
+from haltwise.engine.result import RunResult
+from haltwise.providers.errors import ModelError
+from haltwise.providers.history import history_problem
+from haltwise.providers.items import AssistantMessage, Message
+from haltwise.providers.llm import LLMRequest
+from haltwise.states.errors import (
+    CodeError,
+    GuardrailStop,
+    InputGuardrailTripwireTriggered,
+    OutputGuardrailTripwireTriggered,
+    ToolGuardrailTripwireTriggered,
+)
+from haltwise.testing.subject import Subject
+from haltwise.testing.watch import (
+    CEILINGS,
+    FULL_RESULT,
+    HALTS,
+    NO_HIDDEN_TOKENS,
+    RESOLVER,
+    Broken,
+    Watch,
+)
+
+# The documented order, written out again so that the resolver is not held to its own table.
+_ORDER = (
+    InputGuardrailTripwireTriggered,
+    ToolGuardrailTripwireTriggered,
+    OutputGuardrailTripwireTriggered,
+    GuardrailStop,
+    CodeError,
+    ModelError,
+    LimitError,
+)
+
+
+def rank(kind: type[RunError]) -> int:
+    return next((at for at, each in enumerate(_ORDER) if issubclass(kind, each)), 4)
+
+
+@dataclass(slots=True)
+class Fault:
+    """Something that went wrong, and so must be among the errors.
+
+    Attributes:
+        mark: Text that its error has.
+        ends: The machine that it must end, if nothing there can take it.
+        among: What it ties with. Those began in their order of declaration or of the calls.
+    """
+
+    what: str
+    kind: type[RunError]
+    mark: str
+    ends: Watch | None = None
+    among: Hashable = None
+    began: int = 0
+
+    def is_cause_of(self, error: RunError) -> bool:
+        return isinstance(error, self.kind) and self.mark in str(error)
+
+
+def check_winner(watch: Watch, winner: RunError | None, faults: Sequence[Fault]) -> None:
+    """A machine has ended with `winner`."""
+    own = next((f for f in faults if f.among and winner and f.is_cause_of(winner)), None)
+    for fault in faults:
+        if fault.ends is not watch:
+            continue
+        tie = own and own.among == fault.among and fault.began < own.began
+        if winner is None or tie or rank(fault.kind) < rank(type(winner)):
+            ending = describe(winner) if winner else "no error"
+            raise Broken(RESOLVER, f"{fault.what} should have won, and {watch} ended with {ending}")
+
+
+def check_errors(result: RunResult[Any], faults: Sequence[Fault]) -> None:
+    winner, errors = result.error, result.errors
+    for fault in faults:
+        if not any(map(fault.is_cause_of, errors)):
+            raise Broken(RESOLVER, f"{fault.what} is not in the result's errors.")
+    if (result.status == "failed") != (winner is not None) or (winner and winner is not errors[0]):
+        raise Broken(RESOLVER, f"A {result.status} run has the error {winner!r}, of {errors!r}.")
+    for error in errors:
+        if isinstance(error, GuardrailStop) and not (
+            winner and rank(type(winner)) <= rank(type(error))
+        ):
+            raise Broken(RESOLVER, f"{error!r} should have won over {winner or result.status!r}.")
+
+
+def check_history(messages: Sequence[Any]) -> None:
+    whole: list[Message] = [each for each in messages if isinstance(each, Message)]
+    ids = [call.id for each in whole if isinstance(each, AssistantMessage) for call in each.calls]
+    problem = history_problem(whole)
+    if problem or len(set(ids)) < len(ids):
+        problem = problem or "two calls have one id"
+        raise Broken(FULL_RESULT, f"No provider would accept the history: {problem}.")
+
+
+def check_request(request: LLMRequest, instructions: Iterable[object]) -> None:
+    if not request.messages or isinstance(request.messages[-1], AssistantMessage):
+        raise Broken(NO_HIDDEN_TOKENS, "A request does not end with a prompt or a result.")
+    written = [each for each in instructions if each]
+    words = " ".join(map(str, written)).split()
+    if not any(map(callable, written)) and (request.instructions or "").split() != words:
+        raise Broken(NO_HIDDEN_TOKENS, f"The instructions were {request.instructions!r}.")
+    check_history(request.messages)
+
+
+def check_usage(usage: Usage, billed: Mapping[str, int], root: Watch) -> None:
+    """Usage may be more than the kit saw only by estimates, and by turns that never began."""
+    reported = {
+        "requests": usage.requests,
+        "tokens": usage.total_tokens,
+        "cost": billed["cost"] if usage.cost is None else to_atto(usage.cost),
+        "turns": usage.turns,
+        "tool calls": usage.tool_calls,
+    }
+    for measure, amount in reported.items():
+        prepaid = measure in ("turns", "tool calls")
+        seen = root.spent[measure] if prepaid else billed[measure]
+        exact = measure == "requests" or not (prepaid or usage.estimated)
+        if amount < seen or (exact and amount > seen):
+            raise Broken(FULL_RESULT, f"The usage gives {measure} as {amount}, not {seen}.")
+        most, option = root.limits.get(measure, (amount, ""))
+        if amount > most:
+            raise Broken(CEILINGS, f"The usage is past {option}.")
+
+
+def check_limits(result: RunResult[Any], subject: Subject, seconds: float, repeated: bool) -> None:
+    """If work was `repeated`, after a crash or by a human's choice, only steps are bounded."""
+    turns, bound = result.usage.turns, subject.bound
+    early = subject.one_turn_limit and turns < (subject.max_turns or 0)
+    if early and isinstance(result.error, MaxTurnsExceeded):
+        raise Broken(HALTS, f"The run gave up after {turns} turns, with more left.")
+    for measure in bound.passed_by(result.usage, seconds) if bound else ():
+        if measure in ("turns", "tool_calls") or not repeated:
+            most = getattr(bound, measure)
+            raise Broken("The checker's bound", f"The run passed {measure}={most}.")
+
+
+def check_items(result: RunResult[Any], returned: Iterable[str]) -> None:
+    """`returned` names each call that gave a result, outside any agent used as a tool."""
+    check_history(result.to_input_list())
+    if result.status != "completed" and result.final_output is not None:
+        raise Broken(FULL_RESULT, f"A {result.status} run has an output.")
+    calls = [item.call for item in result.new_items if isinstance(item, ToolCallItem)]
+    results = [item for item in result.new_items if isinstance(item, ToolResultItem)]
+    if Counter(calls) != Counter(item.call for item in results):
+        raise Broken(FULL_RESULT, f"There are {len(calls)} calls and {len(results)} results.")
+    kept = Counter(item.name for item in results if item.status in ("ok", "blocked"))
+    for name in Counter(returned) - kept:
+        # A result with no JSON form cannot be kept, and an error says so.
+        if not any(isinstance(e, CodeError) and name in str(e) for e in result.errors):
+            raise Broken(FULL_RESULT, f"{name} returned, and the result does not have that.")
+
+
+def require_same(promise: str, first: RunResult[Any], second: RunResult[Any]) -> None:
+    for what, read in _COMPARED.items():
+        if (one := read(first)) != (other := read(second)):
+            raise Broken(promise, f"The {what} was {one!r} one way, and {other!r} the other.")
+
+
+_COMPARED: dict[str, Callable[[RunResult[Any]], object]] = {
+    "status": lambda result: result.status,
+    "error": lambda result: [type(error).__name__ for error in result.errors],
+    "state": lambda result: result.state,
+    "usage": lambda result: result.usage,
+    "path": lambda result: [(each.path, each.event, each.to) for each in result.transitions],
+}

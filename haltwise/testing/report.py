@@ -1,0 +1,110 @@
+"""What `fuzz` and `assert_terminates` give."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from haltwise.states.check.trace import printable
+from haltwise.testing.steps import Step, paste
+
+_LINES, _WIDTH = 40, 200
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """
+    Attributes:
+        check: The promise, rule or invariant that was not kept.
+        steps: Give them as `script=`, with the same options, to see it again.
+        cause: The exception, if an invariant or the engine raised one.
+    """
+
+    check: str
+    message: str
+    transcript: tuple[str, ...]
+    steps: tuple[Step, ...]
+    cause: BaseException | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def script(self) -> str:
+        """`steps` as Python."""
+        return paste(self.steps)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                printable(f"Broken: {self.check}. {self.message}"),
+                "",
+                *(f"    {line}" for line in self.transcript),
+                "",
+                "To see it again, add script=script to the same call:",
+                "",
+                "\n".join(map(printable, self.script.splitlines())),
+            ]
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class FuzzReport:
+    """It is true if it is `ok`.
+
+    Attributes:
+        runs: How many were made. The search stops at its first failure.
+        endings: How many prompts ended with each status, or with each type of error.
+        rows_never_taken: Each as its machine's name and the row.
+    """
+
+    target: str
+    runs: int
+    seed: int
+    endings: Mapping[str, int]
+    rows_never_taken: tuple[str, ...]
+    failure: Failure | None
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.ok else "NOT ok"
+        runs = f"{self.runs:,} run{'s' * (self.runs != 1)}"
+        heading = printable(f"{self.target}: {verdict} after {runs} (seed {self.seed})")
+        if self.failure:
+            return f"{heading}\n{self.failure}"
+        endings = ", ".join(f"{count:,} {ending}" for ending, count in self.endings.items())
+        untaken = (printable(f"never taken: {row}") for row in self.rows_never_taken)
+        return "\n".join([heading, *textwrap.wrap(f"endings: {endings}", 100), *untaken])
+
+    def to_json(self) -> dict[str, Any]:
+        """The report as plain JSON values."""
+        failure = self.failure
+        return {
+            "target": self.target,
+            "ok": self.ok,
+            "runs": self.runs,
+            "seed": self.seed,
+            "endings": dict(self.endings),
+            "rows_never_taken": list(self.rows_never_taken),
+            "failure": failure
+            and {
+                "check": failure.check,
+                "message": failure.message,
+                "transcript": list(failure.transcript),
+                "script": failure.script,
+            },
+        }
+
+
+def transcript(lines: Sequence[object]) -> tuple[str, ...]:
+    """Safe for a terminal, and less its middle if it is long."""
+    if len(lines) > _LINES:
+        half = _LINES // 2
+        lines = [*lines[:half], f"... {len(lines) - _LINES:,} more lines ...", *lines[-half:]]
+    texts = (printable(str(line)) for line in lines)
+    return tuple(text if len(text) <= _WIDTH else f"{text[:_WIDTH]}..." for text in texts)

@@ -1,0 +1,238 @@
+"""`assert_terminates` and `fuzz`: many generated runs, and the shortest account of a bad one."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, Unpack
+
+from haltwise.budgets.config import require_count
+from haltwise.budgets.errors import UsageError
+from haltwise.states.agent import Agent
+from haltwise.states.definition import Definition
+from haltwise.states.graph import Graph
+from haltwise.states.names import as_tuple, suggest
+from haltwise.states.swarm import Swarm
+from haltwise.testing.report import Failure, FuzzReport, transcript
+from haltwise.testing.shrink import shrink
+from haltwise.testing.simulation import Simulation
+from haltwise.testing.steps import Step
+from haltwise.testing.subject import Subject, SubjectOptions
+from haltwise.testing.values import Strategy, examples
+from haltwise.testing.watch import Broken, Place
+from haltwise.testing.world import Dice, World
+
+FINISHES = "A cooperative model can finish"
+
+_PROBES = 40
+_ROOM = 10
+"""A probe has this many times `max_turns`, so that a long way is not taken for a loop."""
+
+_SIMPLEST = 6
+
+
+def fuzz(
+    target: Agent[Any] | Graph | Swarm,
+    *,
+    runs: int = 200,
+    seed: int = 0,
+    script: Sequence[Step] | None = None,
+    must_finish: bool = True,
+    **options: Unpack[SubjectOptions],
+) -> FuzzReport:
+    """Run `target` in generated worlds, on virtual time, and report the first check that fails.
+
+    No model is called, and no tool, node, guardrail or hook runs unless it is in `real`. The pure
+    functions do: `when`, instructions, filters, selectors and nodes' inputs.
+
+    Args:
+        script: The steps of one run to make, in place of generated ones.
+        must_finish: Fail if there is a state from which even a cooperative model can only run
+            into a limit on its steps.
+    """
+    require_count("runs", runs, optional=False)
+    require_count("seed", seed, 0, optional=False)
+    search = _Search(Subject.of(target, options), runs, seed)
+    failure = search.generate(runs) if script is None else search.follow(script)
+    if failure is None and must_finish:
+        failure = search.find_loop()
+    untaken = tuple(
+        f"{each.name}: {row!r}"
+        for each in target.reach
+        for number, row in enumerate(getattr(each, "table", ()))
+        if (each, number) not in search.rows
+    )
+    endings = dict(search.endings.most_common())
+    return FuzzReport(target.name, search.runs, seed, endings, untaken, failure)
+
+
+def assert_terminates(
+    target: Agent[Any] | Graph | Swarm,
+    *,
+    runs: int = 200,
+    seed: int = 0,
+    script: Sequence[Step] | None = None,
+    must_finish: bool = True,
+    every_row: bool = False,
+    **options: Unpack[SubjectOptions],
+) -> FuzzReport:
+    """As `fuzz`, but a failure raises `AssertionError`, with its transcript and script.
+
+    Args:
+        every_row: Fail too if some row was never taken.
+    """
+    __tracebackhide__ = True
+    report = fuzz(target, runs=runs, seed=seed, script=script, must_finish=must_finish, **options)
+    if report.failure:
+        raise AssertionError(str(report)) from report.failure.cause
+    if every_row and report.rows_never_taken:
+        rows = str(report).partition("\n")[2]
+        raise AssertionError(f"Some rows were never taken. Give results= or more runs.\n{rows}")
+    return report
+
+
+class _Search:
+    """Half of the runs go on from a place that few have reached, so deep states get their share.
+
+    Hypothesis makes a pool of values for each strategy. Drawing from a pool is many times
+    quicker than a Hypothesis example for each run.
+    """
+
+    def __init__(self, subject: Subject, runs: int, seed: int) -> None:
+        self._subject, self._seed, self._random = subject, seed, Random(seed)
+        self._pool_size = min(40 + runs // 10, 1000)
+        self._pools: dict[Strategy, list[Any]] = {}
+        self._dice = Dice(self._random.randrange, self._draw)
+        self._sources: dict[tuple[str, str], Strategy] = {}
+        self._ways: dict[Place, list[Step]] = {}
+        self._visits: Counter[Place] = Counter()
+        self._escaped: set[Place] = set()
+        self.runs = 0
+        self.rows: set[tuple[Definition, int]] = set()
+        self.endings: Counter[str] = Counter()
+
+    def _draw(self, strategy: Strategy, what: str) -> Any:
+        if strategy not in self._pools:
+            self._pools[strategy] = examples(strategy, self._pool_size, self._seed)
+        if not self._pools[strategy]:
+            raise UsageError(
+                f"{what} cannot be generated: no attempt was valid. Give examples in results=, "
+                "arguments= or prompts=."
+            )
+        return self._random.choice(self._pools[strategy])
+
+    def generate(self, runs: int) -> Failure | None:
+        for number in range(runs):
+            way: list[Step] = []
+            if number % 2 and self._ways:
+                way = self._ways[min(self._visits, key=self._visits.__getitem__)]
+            simulation, broken = self._explore(self._subject, way, cooperative=False)
+            self._note(simulation)
+            if broken:
+                return _failure(*self._follow(self._shrunk(simulation.steps, broken)), broken)
+        return None
+
+    def follow(self, script: Sequence[Step]) -> Failure | None:
+        names = self._subject.names
+        for step in as_tuple("script", script, Step):
+            if step.who not in names:
+                raise UsageError(
+                    f"{step!r} names no part of the target. {suggest(step.who, names)}"
+                )
+        simulation, broken = self._follow(script)
+        self._note(simulation)
+        return _failure(simulation, broken, broken) if broken else None
+
+    def _explore(
+        self, subject: Subject, way: Sequence[Step], *, cooperative: bool
+    ) -> tuple[Simulation, Broken | None]:
+        world = World(self._subject, self._dice, self._sources, cooperative=cooperative)
+        return _attempt(subject, lambda simulation: world.play(simulation, way))
+
+    def _follow(self, script: Sequence[Step]) -> tuple[Simulation, Broken | None]:
+        return _attempt(self._subject, lambda simulation: simulation.play(script))
+
+    def _note(self, simulation: Simulation) -> None:
+        self.runs += 1
+        self.rows |= simulation.coverage.rows
+        self._escaped |= simulation.coverage.escaped
+        self.endings.update(
+            type(result.error).__name__ if result.error else result.status
+            for result in simulation.results
+        )
+        for place, length in simulation.coverage.reached.items():
+            self._visits[place] += 1
+            if place not in self._ways or length < len(self._ways[place]):
+                self._ways[place] = simulation.steps[:length]
+
+    def _shrunk(self, steps: list[Step], broken: Broken) -> list[Step]:
+        def fails(candidate: Sequence[Step]) -> list[Step] | None:
+            try:
+                simulation, again = self._follow(candidate)
+            except UsageError:  # An answer that was meant for another question.
+                return None
+            return simulation.steps if again and again.check == broken.check else None
+
+        return shrink(list(steps), fails, self._simplest)
+
+    def _simplest(self, who: str, does: str) -> list[Any]:
+        strategy = self._sources.get((who, does))
+        pool = self._pools[strategy] if strategy is not None else []
+        return sorted(pool, key=lambda value: len(ascii(value)))[:_SIMPLEST]
+
+    def find_loop(self) -> Failure | None:
+        """Probe each place that no run has finished from, with all the help that there can be."""
+        subject, roomy = self._subject, None
+        for place, way in sorted(self._ways.items(), key=lambda each: -len(each[1])):
+            stuck: list[Simulation] = []
+            for _ in range(_PROBES):
+                if place in self._escaped:
+                    break
+                roomy = roomy or subject.unbridled(_ROOM)
+                probe, _ = self._explore(roomy, way, cooperative=True)
+                self._escaped |= probe.coverage.escaped
+                stuck += [probe] * (place in probe.coverage.stuck)
+            if place not in self._escaped and len(stuck) > _PROBES // 2:
+                return self._loop(place, way, stuck[0])
+        return None
+
+    def _loop(self, place: Place, way: list[Step], probe: Simulation) -> Failure:
+        def reaches(candidate: Sequence[Step]) -> list[Step] | None:
+            simulation = self._follow(candidate)[0]
+            length = simulation.coverage.reached.get(place)
+            return None if length is None else simulation.steps[:length]
+
+        trail = probe.coverage.trail
+        loop = ", ".join(dict.fromkeys(map(_name, trail[len(trail) // 2 :])))
+        message = (
+            f"From {_name(place)}, none of {_PROBES} runs did: they go round {loop} until a limit "
+            "stops them. Add a row that leads out. If one does, and needs a particular value, give "
+            "that in results=."
+        )
+        steps = shrink(way, reaches, self._simplest)
+        return Failure(FINISHES, message, transcript(probe.lines), tuple(steps))
+
+
+def _attempt(
+    subject: Subject, play: Callable[[Simulation], None]
+) -> tuple[Simulation, Broken | None]:
+    simulation = Simulation(subject)
+    try:
+        play(simulation)
+        simulation.compare_unstreamed()
+    except Broken as broken:
+        return simulation, broken
+    return simulation, None
+
+
+def _failure(simulation: Simulation, again: Broken | None, first: Broken) -> Failure:
+    broken, message = again or first, str(again or first)
+    if again is None:
+        message += " It did not happen again on the same steps, so your code keeps some state."
+    lines, steps = transcript(simulation.lines), tuple(simulation.steps)
+    return Failure(broken.check, message, lines, steps, broken.__cause__)
+
+
+def _name(place: Place) -> str:
+    return ".".join(filter(None, (place[0].name, place[1])))

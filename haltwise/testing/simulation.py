@@ -1,0 +1,432 @@
+"""Performs a script's steps on the pure `Run`, on a virtual clock, under the oracle's eye."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+
+from haltwise.budgets.config import DEFAULT_OUTPUT_CAP
+from haltwise.budgets.errors import UsageError, describe
+from haltwise.budgets.usage import TokenUsage
+from haltwise.engine.effects import (
+    CallModel,
+    Cut,
+    Deadline,
+    Effect,
+    Outcome,
+    Raised,
+    Returned,
+    RunCode,
+    RunGuardrail,
+    Wait,
+)
+from haltwise.engine.events import TransitionEvent
+from haltwise.engine.interrupts import Answer, Approve, Decision, Interrupt, Paused, Reject
+from haltwise.engine.result import RunResult
+from haltwise.engine.run import Run
+from haltwise.providers.items import AssistantMessage
+from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
+from haltwise.providers.tokens import MESSAGE_ALLOWANCE, message_bound, request_bound
+from haltwise.states.agent import Agent
+from haltwise.states.context import RunContext
+from haltwise.states.errors import CheckpointError, ToolRetry
+from haltwise.states.guardrail import Verdict
+from haltwise.testing.endings import require_same
+from haltwise.testing.oracle import Oracle
+from haltwise.testing.scripted import ScriptedLLM
+from haltwise.testing.stand_in import StandIn, block_real_models
+from haltwise.testing.steps import (
+    MODES,
+    OF_A_HUMAN,
+    OF_AN_EFFECT,
+    RUN,
+    Step,
+    model_outcome,
+    name_in_script,
+)
+from haltwise.testing.subject import Subject
+from haltwise.testing.values import typed
+from haltwise.testing.watch import FULL_RESULT, HALTS, RESUMING, STREAMING, Broken, Coverage
+
+MAX_STEPS = 100_000
+"""A run that takes more steps than this counts as one that never halts."""
+
+_BYTES_A_TOKEN = 4
+
+
+class _Mute(StandIn):
+    """Only a run that the user's real code starts ever sends it a request."""
+
+    def __init__(self, own: LLM | None, _: object = None) -> None:
+        super().__init__(own or ScriptedLLM([]), self._say_ok)
+
+    def count_tokens(self, request: LLMRequest) -> None:
+        """A model's own count may be a request to its provider."""
+
+    @staticmethod
+    async def _say_ok(*_: object) -> LLMResponse:
+        return LLMResponse("OK.", usage=TokenUsage(1, 1))
+
+
+class Simulation:
+    """One thread, from its first prompt. `perform` raises `Broken` as soon as a check fails.
+
+    Attributes:
+        steps: The steps that have been performed.
+        lines: The transcript: those steps, and what came of them.
+        results: One for each prompt that has ended.
+    """
+
+    _run: Run[Any]
+    _oracle: Oracle
+    started = False
+    ended = True
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._context = subject.context_factory() if subject.context_factory else subject.context
+        self._modes: set[str] = set()
+        self._open: dict[Effect, float] = {}
+        self._timers: list[Wait] = []
+        self._lost: dict[str, RunCode] = {}
+        self._now = 0.0
+        self.steps: list[Step] = []
+        self.lines: list[object] = []
+        self.results: list[RunResult[Any]] = []
+        self.coverage = Coverage(self.steps)
+
+    # What a world may look at.
+
+    @property
+    def stored(self) -> bool:
+        return "is stored" in self._modes
+
+    @property
+    def running(self) -> bool:
+        return self._run.running
+
+    @property
+    def can_crash(self) -> bool:
+        """A guardrail holds records back, so a crash beside one would turn the run's past back."""
+        return self.stored and not any(isinstance(each, RunGuardrail) for each in self._open)
+
+    @property
+    def under_way(self) -> list[Effect]:
+        return list(self._open)
+
+    @property
+    def interrupts(self) -> list[Interrupt]:
+        return self._run.interrupts
+
+    def next_timer(self) -> float | None:
+        """Seconds until a timeout, deadline or wait ends."""
+        due = self._next_due()[0]
+        return None if due == math.inf else max(0, math.ceil((due - self._now) * 1000) / 1000)
+
+    def fitting(self, step: Step) -> list[Effect]:
+        kind = OF_AN_EFFECT[step.does]
+        return [e for e in self._open if isinstance(e, kind) and name_in_script(e) == step.who]
+
+    def agent_of(self, effect: CallModel) -> Agent[Any]:
+        return self._oracle.watches[effect.path].agent
+
+    def asked_of(self, ask: Interrupt) -> tuple[object, Any]:
+        """The function or question that an `Answer` stands for, and the type that it must have."""
+        if ask.kind == "unknown" and (effect := self._lost.get(f"{ask.path}{ask.tool}")):
+            return effect.callback.fn, effect.returns
+        watch = self._oracle.watches.get(ask.path)
+        question = watch.part if watch and not ask.tool else None
+        return question, getattr(question, "output_type", Any)
+
+    # Steps.
+
+    def play(self, script: Iterable[Step]) -> None:
+        """Perform the steps that fit, and cancel the run if they do not end it."""
+        for step in script:
+            self.perform(step)
+        if not self.started:
+            self.perform(Step(RUN, "starts"))
+        self.perform(Step(RUN, "is cancelled"))
+
+    def compare_unstreamed(self) -> None:
+        """Play a streamed run's steps again without the stream, unless that would run real code."""
+        if "is streamed" in self._modes and all(step.does != "runs" for step in self.steps):
+            plain = Simulation(self._subject)
+            plain.play(step for step in self.steps if step.does != "is streamed")
+            for first, second in zip(self.results, plain.results, strict=False):
+                require_same(STREAMING, first, second)
+
+    def perform(self, step: Step) -> None:
+        """A step that does not fit the run as it is now does nothing."""
+        if not self.started and step.does not in (*MODES, "starts"):
+            self.perform(Step(RUN, "starts"))
+        action = self._action(step)
+        if action is None:
+            return
+        self.steps.append(step)
+        self.lines.append(step)
+        if len(self.steps) > MAX_STEPS:
+            raise Broken(HALTS, f"The run is still going after {MAX_STEPS:,} steps.")
+        try:
+            action()
+            if self.started:
+                self._settle()
+        except (Broken, UsageError):
+            raise
+        except Exception as error:
+            message = f"The engine raised {describe(error)}"
+            raise Broken(FULL_RESULT, message) from error
+
+    def _action(self, step: Step) -> Callable[[], None] | None:
+        does = step.does
+        if does in MODES:
+            return None if self.started or does in self._modes else lambda: self._modes.add(does)
+        if does == "starts":
+            fits = not self.started or (self.ended and self.stored)
+            return (lambda: self._start(step.value)) if fits else None
+        if self.ended:
+            return None
+        if does in OF_AN_EFFECT:
+            effect: Any = next(iter(self.fitting(step)[step.nth :]), None)
+            if effect and does == "runs" and not self._subject.code(effect.callback.fn):
+                raise UsageError(f"{step!r} needs real=[{step.who}], or a fake in results=.")
+            return (lambda: self._end(effect, step)) if effect else None
+        if does in OF_A_HUMAN:
+            wrong = {"is approved": "question", "is answered": "approval"}.get(does)
+            asks = [ask for ask in self.interrupts if name_in_script(ask) == step.who]
+            asks = [ask for ask in asks[step.nth : step.nth + 1] if ask.kind != wrong]
+            return (lambda: self._answer(asks[0], step)) if asks else None
+        if does == "waits":
+            return (lambda: self._wait(step.value or 0)) if self.running else None
+        if does == "crashes":
+            return self._crash if self.can_crash else None
+        return self._cancel
+
+    def _start(self, value: Any) -> None:
+        subject, target = self._subject, self._subject.target
+        prompt = typed("" if value is None else value, target.input_type)
+        after = self._run.dump() if self.started else ""
+        self._oracle = Oracle(subject, self.coverage, self._oracle if self.started else None)
+        self._now = 0.0
+        self._timers.clear()
+
+        def begin() -> Run[Any]:
+            return Run(
+                target,
+                prompt,
+                max_turns=subject.max_turns,
+                budget=subject.budget,
+                after=after,
+                journal=self.stored,
+                run_id=f"{len(self.results)}".ljust(32, "0"),
+                **self._options(),
+            )
+
+        try:
+            self._run = begin()
+        except CheckpointError:
+            if after:
+                raise
+            self._modes.discard("is stored")  # The prompt has no JSON form.
+            self._run = begin()
+        self.started, self.ended = True, False
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "context": self._context,
+            "error_handlers": self._subject.error_handlers,
+            "llm": _Mute,
+            "durable": self.stored,
+            "stream": "is streamed" in self._modes,
+        }
+
+    def _cancel(self) -> None:
+        self._oracle.stop("it was cancelled")
+        self._run.cancel()
+
+    def _crash(self) -> None:
+        self._run = self._reload()
+        self._now = self._run.now
+        self._timers.clear()
+        for effect in list(self._open):
+            self._close(effect, Cut.LOST)
+        self._oracle.crashed()
+        self._run.recover()
+
+    def _reload(self) -> Run[Any]:
+        try:
+            return Run.load(self._subject.target, self._run.dump(), **self._options())
+        except Exception as error:
+            message = f"The run cannot be loaded from its own journal: {describe(error)}"
+            raise Broken(RESUMING, message) from error
+
+    def _answer(self, ask: Interrupt, step: Step) -> None:
+        decision: Decision = Approve() if step.does == "is approved" else Reject("No.")
+        if step.does == "is answered":
+            decision = Answer(typed(step.value, self.asked_of(ask)[1]))
+        self._oracle.answered(ask, decision)
+        self._run.answer({ask.id: decision})
+
+    # Time.
+
+    def _next_due(self) -> tuple[float, Effect | None]:
+        dues = [(wait.until, wait) for wait in self._timers if not wait.cancelled]
+        timeouts = [(at + e.timeout, e) for e, at in self._open.items() if e.timeout]
+        return min([*dues, *timeouts], key=lambda due: due[0], default=(math.inf, None))
+
+    def _wait(self, seconds: float) -> None:
+        until = self._now + seconds
+        while not self.ended and self.running:
+            due, effect = self._next_due()
+            self._now = max(self._now, min(due, until))
+            self._oracle.time_passed(self._now, self._open)
+            if effect is None or due > until:
+                return
+            if isinstance(effect, Wait):
+                self._timers.remove(effect)
+                self._run.feed(effect, Returned(), at=self._now)
+            else:
+                self.lines.append(f"  {name_in_script(effect)} times out at {self._now:g} s")
+                self._feed(effect, Cut.TIMED_OUT)
+            self._settle()
+
+    # Effects.
+
+    def _end(self, effect: Effect, step: Step) -> None:
+        # The mark tells this fault's error from any other in the result.
+        mark = f"(step {len(self.steps)})"
+        outcome: Outcome
+        if isinstance(effect, CallModel):
+            said = model_outcome(step, f"The provider failed {mark}.")
+            outcome = Raised(said) if isinstance(said, Exception) else self._deliver(effect, said)
+        elif step.does == "runs":
+            assert isinstance(effect, RunCode)
+            outcome = self._call(effect)
+            self.lines.append(f"  {_gist(outcome)}")
+        elif step.does == "returns":
+            outcome = Returned(typed(step.value, effect.returns))
+        elif step.does in ("allows", "trips"):
+            outcome = Returned(Verdict.allow() if step.does == "allows" else Verdict.trip(mark))
+        else:
+            kind = ToolRetry if step.does == "hints" else RuntimeError
+            outcome = Raised(step.value if isinstance(step.value, Exception) else kind(mark))
+        self._feed(effect, outcome, mark)
+
+    def _input_tokens(self, request: LLMRequest) -> int:
+        return request_bound(request) // (1 if self._dear else _BYTES_A_TOKEN)
+
+    @property
+    def _dear(self) -> bool:
+        return "is billed in full" in self._modes
+
+    def _deliver(self, effect: CallModel, said: LLMResponse) -> Outcome:
+        if effect.stream:
+            effect.on_text(said.text)
+        cap = effect.request.max_output_tokens or DEFAULT_OUTPUT_CAP
+        size = message_bound(AssistantMessage(said.text, said.calls)) - MESSAGE_ALLOWANCE
+        output = cap if self._dear else min(cap, size // _BYTES_A_TOKEN + 1)
+        usage = TokenUsage(self._input_tokens(effect.request), output)
+        return Returned(said if "gets no usage" in self._modes else replace(said, usage=usage))
+
+    def _call(self, effect: RunCode) -> Outcome:
+        """Run the user's own function, or their fake of it, as the driver would."""
+        own, fn = effect.callback, self._subject.code(effect.callback.fn)
+        effect.callback = replace(own, fn=fn)
+        try:
+            with block_real_models():
+                value = self._run.call(effect)
+                return _await(value) if inspect.isawaitable(value) else Returned(value)
+        except (Exception, Paused) as error:
+            return Raised(error)
+        finally:
+            effect.callback = own
+
+    def _close(self, effect: Effect, outcome: Outcome, mark: str = "") -> None:
+        del self._open[effect]
+        if isinstance(effect, RunCode) and isinstance(outcome, Cut):
+            self._lost[f"{effect.path}{effect.name}"] = effect
+        self._oracle.ended(effect, outcome, mark, self.stored)
+
+    def _feed(self, effect: Effect, outcome: Outcome, mark: str = "") -> None:
+        self._close(effect, outcome, mark)
+        self._run.feed(effect, outcome, at=self._now)
+
+    def _settle(self) -> None:
+        """Begin and cancel what the core asks for, until it is waiting for the world again."""
+        run, oracle = self._run, self._oracle
+        while not self.ended:
+            for event in run.events():
+                if isinstance(event, TransitionEvent) and event.row is not None:
+                    self.lines.append(_Taken(event, oracle.watches.get(event.path)))
+                oracle.hear(event, self._now)
+            for effect in run.effects():
+                if isinstance(effect, Wait):
+                    self._timers.append(effect)
+                    continue
+                if isinstance(effect, RunCode) and not isinstance(effect, RunGuardrail):
+                    self.lines.append(f"  {name_in_script(effect)} starts")
+                self._open[effect] = self._now
+                tokens = self._input_tokens(effect.request) if isinstance(effect, CallModel) else 0
+                oracle.began(effect, tokens)
+            if cancelled := next((each for each in self._open if each.cancelled), None):
+                self._feed(cancelled, Cut.INTERRUPTED)
+            elif not (run.running or run.interrupts):
+                self._conclude()
+            else:
+                waits = (w for w in self._timers if not (w.cancelled or isinstance(w, Deadline)))
+                if run.running and not (self._open or any(waits)):
+                    raise Broken(HALTS, "The run is waiting, and nothing is under way.")
+                return
+
+    def _conclude(self) -> None:
+        self.ended = True
+        result = self._run.result
+        self.results.append(result)
+        ending = describe(result.error) if result.error else result.status
+        self.lines.append(f"  the run ends: {ending}")
+        self._oracle.conclude(result, self._run.now, list(self._open))
+        if self.stored:
+            require_same(RESUMING, result, self._reload().result)
+        context = RunContext(self._context, result.state, result.usage, outputs=result.outputs)
+        for check in self._subject.checks:
+            name = f"The invariant {check.name}"
+            try:
+                verdict = check.fn(*check.arguments(lambda: context, result))
+            except Exception as error:
+                raise Broken(name, f"It raised {describe(error)}") from error
+            if verdict is not None and not verdict:
+                raise Broken(name, f"It gave {verdict!r} for {result!r}.")
+
+
+class _Taken:
+    """A row in the transcript. Most transcripts are never read, so it is worded late."""
+
+    def __init__(self, event: TransitionEvent, watch: Any) -> None:
+        self._row = watch and watch.definition.table[event.row]
+
+    def __str__(self) -> str:
+        return f"  takes {self._row or 'a row'}"
+
+
+def _await(pending: Awaitable[Any]) -> Outcome:
+    """On a loop of its own, because the test may be running one in this thread."""
+
+    async def wait() -> Outcome:
+        try:
+            return Returned(await pending)
+        except (Exception, Paused) as error:
+            return Raised(error)
+
+    with start_blocking_portal() as portal:
+        return portal.call(wait)
+
+
+def _gist(outcome: Outcome) -> str:
+    if isinstance(outcome, Raised):
+        return f"it raises {describe(outcome.error)}"
+    return f"it returns {getattr(outcome, 'value', None)!r}"

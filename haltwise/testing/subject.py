@@ -1,0 +1,259 @@
+"""What is under test: a definition, the user's options, and where its values come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypedDict
+
+from hypothesis import strategies as st
+
+from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
+from haltwise.budgets.errors import UsageError
+from haltwise.engine.options import Options
+from haltwise.states.agent import Agent, AgentTool, State
+from haltwise.states.callback import Callback
+from haltwise.states.check import check
+from haltwise.states.check.monitor import Monitor
+from haltwise.states.check.report import Bound
+from haltwise.states.check.rules import Rule
+from haltwise.states.definition import Definition
+from haltwise.states.graph import Graph
+from haltwise.states.guardrail import Guards
+from haltwise.states.names import as_tuple, suggest
+from haltwise.states.nodes import Fan, Node
+from haltwise.states.swarm import Swarm
+from haltwise.states.until import Predicate, TextMentioned
+from haltwise.testing.steps import RUN
+from haltwise.testing.values import Strategy, Values, constants
+
+Examples = Sequence[Any] | Strategy
+
+
+class SubjectOptions(TypedDict, total=False):
+    """
+    Attributes:
+        rules: The checker's rules, which every run must keep.
+        once: Tools and nodes, such as payments, that must not succeed twice for one prompt.
+        invariants: Functions of each `RunResult`, or of a `RunContext` and it. One fails by
+            raising, or by returning anything false but None.
+        prompts: Examples or a strategy. By default they are generated.
+        context_factory: Makes a new `context` for each run.
+        results: By tool, node, guardrail or handler: examples, a strategy, or a function to call
+            in its place. By agent: its model's answers. By `HumanInput`: the human's.
+        arguments: By tool: examples or a strategy, of dicts, for the model to pass.
+        real: The tools, nodes, guardrails and hooks whose own code may run.
+    """
+
+    max_turns: int | None
+    budget: BudgetConfig | None
+    error_handlers: Mapping[str, Callable[..., Any]] | None
+    rules: Sequence[Rule]
+    once: Sequence[Any]
+    invariants: Sequence[Callable[..., object]]
+    prompts: Examples | None
+    context: Any
+    context_factory: Callable[[], Any] | None
+    results: Mapping[Any, Examples | Callable[..., Any]]
+    arguments: Mapping[Any, Examples]
+    real: Sequence[Any]
+
+
+@dataclass(eq=False)
+class Subject:
+    target: Agent[Any] | Graph | Swarm
+    _: KW_ONLY
+    max_turns: int | None = None
+    budget: BudgetConfig | None = None
+    error_handlers: Mapping[str, Callable[..., Any]] | None = None
+    rules: Sequence[Rule] = ()
+    once: Sequence[Any] = ()
+    invariants: Sequence[Callable[..., object]] = ()
+    prompts: Examples | None = None
+    context: Any = None
+    context_factory: Callable[[], Any] | None = None
+    results: Mapping[Any, Examples | Callable[..., Any]] = field(default_factory=dict)
+    arguments: Mapping[Any, Examples] = field(default_factory=dict)
+    real: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, target: Agent[Any] | Graph | Swarm, options: SubjectOptions) -> Subject:
+        known = sorted(SubjectOptions.__optional_keys__)
+        for name in options.keys() - set(known):
+            raise UsageError(f"There is no option {name!r} here. {suggest(name, known)}")
+        return cls(target, **options)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.target, Agent | Graph | Swarm):
+            raise UsageError(f"The target is an agent, graph or swarm, not {self.target!r}.")
+        if self.context is not None and self.context_factory:
+            raise UsageError("Give context or context_factory, not both.")
+        if self.max_turns is None and isinstance(self.target, Agent):
+            self.max_turns = DEFAULT_MAX_TURNS
+        handlers = Options.of(None, self.max_turns, self.budget, self.error_handlers).handlers
+        self._cast = [*_cast(self.target), *((key, each.fn) for key, each in handlers.items())]
+        self.names = {RUN, *(name for name, _ in self._cast)}
+        self.monitor = Monitor(self.target, self.rules)
+        self.checks = [
+            Callback.of(each, "An invariant", pure=True)
+            for each in as_tuple("invariants", self.invariants)
+        ]
+        self._real, self._once = (
+            self._functions("real", self.real),
+            self._functions("once", self.once),
+        )
+        self._results = self._by_part("results", self.results)
+        self._arguments = self._by_part("arguments", self.arguments)
+        self._prompts = None if self.prompts is None else _strategy("prompts", self.prompts)
+        self._made: dict[Any, tuple[Any, Strategy]] = {}
+
+    def _find(self, option: str, key: Any) -> list[Any]:
+        inner = key.target if isinstance(key, Node) else _part_of(key)
+        found = [part for name, part in self._cast if key == name or inner == part]
+        if not found:
+            known = suggest(key, sorted(self.names - {RUN}))
+            raise UsageError(f"{option}: {key!r} is no part of {self.target.name!r}. {known}")
+        return found
+
+    def _functions(self, option: str, keys: Sequence[Any]) -> set[int]:
+        parts = [part for key in as_tuple(option, keys) for part in self._find(option, key)]
+        for part in parts:
+            if not callable(part):
+                raise UsageError(f"{option} takes the user's own functions, not {part!r}.")
+        return set(map(id, parts))
+
+    def _by_part(self, option: str, given: Mapping[Any, Any]) -> dict[int, Any]:
+        if not isinstance(given, Mapping):
+            raise UsageError(f"{option} takes a dict, not {type(given).__name__}.")
+        found = {}
+        for key, value in given.items():
+            for part in self._find(option, key):
+                fake = option == "results" and callable(value) and callable(part)
+                found[id(part)] = value if fake else _strategy(f"{option}[{key!r}]", value)
+        return found
+
+    # What the user chose for a part.
+
+    def code(self, fn: Any) -> Any:
+        """What may run for the user's function: itself, a fake, or None."""
+        if id(fn) in self._real:
+            return fn
+        fake = self._results.get(id(fn))
+        return fake if callable(fake) else None
+
+    def is_once(self, fn: object) -> bool:
+        return id(fn) in self._once
+
+    def given_results(self, part: object) -> Strategy | None:
+        given = self._results.get(id(part))
+        return given if isinstance(given, st.SearchStrategy) else None
+
+    def given_arguments(self, part: object) -> Strategy | None:
+        return self._arguments.get(id(_part_of(part)))
+
+    # Generated values.
+
+    @cached_property
+    def values(self) -> Values:
+        return Values(_hints(self.target))
+
+    def of_type(self, kind: Any, what: str) -> Strategy:
+        if id(kind) not in self._made:
+            self._made[id(kind)] = kind, self.values.of_type(kind, what)
+        return self._made[id(kind)][1]
+
+    def of_schema(self, schema: Mapping[str, Any]) -> Strategy:
+        if (key := repr(schema)) not in self._made:
+            self._made[key] = schema, self.values.of_schema(schema)
+        return self._made[key][1]
+
+    def prompt_strategy(self) -> Strategy:
+        if self._prompts is not None:
+            return self._prompts
+        kind = self.target.input_type
+        return self.values.text if kind is Any else self.of_type(kind, "The graph's input")
+
+    @cached_property
+    def agents(self) -> list[Agent[Any]]:
+        return [each for each in self.target.reach if isinstance(each, Agent)]
+
+    # Limits.
+
+    @cached_property
+    def bound(self) -> Bound | None:
+        return check(self.target, max_turns=self.max_turns, budget=self.budget).bound
+
+    @cached_property
+    def one_turn_limit(self) -> bool:
+        """Whether only the run's own `max_turns` can give `MaxTurnsExceeded`."""
+        return isinstance(self.target, Agent) and not any(
+            part.max_turns
+            for agent in self.agents
+            for part in (*agent.states, *agent.plan.tools.values())
+            if isinstance(part, State | AgentTool)
+        )
+
+    def unbridled(self, room: int) -> Subject:
+        """With `room` times the turns, no budget, and none of the user's own checks."""
+        turns = self.max_turns and room * max(self.max_turns, DEFAULT_MAX_TURNS)
+        roomy = replace(self, max_turns=turns, budget=None, rules=(), once=(), invariants=())
+        roomy.error_handlers = roomy.bound = None
+        return roomy
+
+
+def _strategy(what: str, given: Any) -> Strategy:
+    if isinstance(given, st.SearchStrategy):
+        return given
+    if not isinstance(given, list | tuple) or not given:
+        raise UsageError(f"{what} takes a list of one or more examples, or a strategy.")
+    return st.sampled_from(given)
+
+
+def _part_of(wrapper: Any) -> Any:
+    """The agent or function inside a tool or guardrail."""
+    return wrapper.agent if isinstance(wrapper, AgentTool) else getattr(wrapper, "fn", wrapper)
+
+
+def _nodes(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Node]]:
+    for name, node in nodes.items():
+        yield name, node
+        if isinstance(node.target, Fan):
+            yield from _nodes(node.target.nodes)
+
+
+def _cast(target: Definition) -> Iterator[tuple[str, Any]]:
+    """Every agent, question and function that a step can be about, under each of its names."""
+    for each in target.reach:
+        guards: list[Guards] = [each.guards]
+        if isinstance(each, Agent):
+            yield each.name, each
+            for tool in each.plan.tools.values():
+                yield tool.name, _part_of(tool)
+                guards.append(tool.guards)
+            yield from ((way.schema.name, way.hook.fn) for way in each.plan.handoffs if way.hook)
+        for name, node in _nodes(each.steps) if isinstance(each, Graph) else ():
+            if node.function:
+                yield from ((alias, node.function.fn) for alias in (name, node.function.name))
+            elif not isinstance(node.target, Fan):
+                yield name, node.target
+        for sides in guards:
+            yield from ((rail.name, rail.fn) for rail in (*sides.input, *sides.output))
+
+
+def _hints(target: Definition) -> Iterator[Any]:
+    deciders: list[Callback | None] = []
+    for each in target.reach:
+        if isinstance(each, Agent | Graph):
+            deciders += [row.guard for row in each.table]
+        if isinstance(each, Agent):
+            deciders += [tool.approval for tool in each.plan.tools.values()]
+        if isinstance(each, Swarm):
+            deciders.append(each.selector)
+            for leaf in each.until.leaves() if each.until else ():
+                if isinstance(leaf, Predicate):
+                    deciders.append(leaf.callback)
+                elif isinstance(leaf, TextMentioned):
+                    yield leaf.text
+    for decider in filter(None, deciders):
+        yield from constants(decider.fn)

@@ -1,0 +1,212 @@
+"""Generated values, from JSON schemas and types. They are JSON, so a script can quote them."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import hypothesis
+from hypothesis import strategies as st
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import to_json, to_jsonable_python
+
+from haltwise.budgets.errors import UsageError
+from haltwise.engine.codec import adapter, plain_copy
+
+Strategy = st.SearchStrategy[Any]
+Json = Mapping[str, Any]
+
+_FORMATS: dict[str, Strategy] = {
+    "date": st.dates().map(to_jsonable_python),
+    "date-time": st.datetimes().map(lambda at: at.isoformat()),
+    "time": st.times().map(to_jsonable_python),
+    "duration": st.integers(0, 10**6).map("PT{}S".format),
+    "email": st.integers(0, 99).map("user{}@example.com".format),
+    "uri": st.integers(0, 99).map("https://example.com/{}".format),
+    "ipv4": st.ip_addresses(v=4).map(str),
+    "ipv6": st.ip_addresses(v=6).map(str),
+    **dict.fromkeys(("uuid", "uuid4"), st.uuids(version=4).map(str)),
+}
+_FORMATS["date-time"] |= _FORMATS["date-time"].map("{}Z".format)
+_WORD_LENGTH = 60
+_ITEMS = 4
+_BATCH = 8
+"""Values for each Hypothesis example, which costs more than the values do."""
+
+
+class Values:
+    """Strategies that often give one of `hints`: the constants that the user's guards look for."""
+
+    def __init__(self, hints: Iterable[Any] = ()) -> None:
+        hints = list(dict.fromkeys(hints))
+        words = [hint for hint in hints if isinstance(hint, str)]
+        numbers = [n for n in hints if type(n) in (int, float) and math.isfinite(n)]
+        self._numbers = [n + by for n in numbers for by in (0, 1, -1)]
+        self._words = st.sampled_from(words or ["a"])
+        within = st.tuples(st.text(max_size=4), self._words).map(" ".join)
+        self.text: Strategy = st.one_of(self._words, st.text(max_size=12), within)
+        scalars = self.text | st.booleans() | self._number({}, True) | st.none()
+        fields = st.dictionaries(self._words, scalars, max_size=_ITEMS)
+        self.anything: Strategy = st.one_of(scalars, st.lists(scalars, max_size=_ITEMS), fields)
+
+    def of_type(self, kind: Any, what: str) -> Strategy:
+        """JSON that `typed` turns into a valid `kind`."""
+        try:
+            made: TypeAdapter[Any] = TypeAdapter(kind)
+            schema = made.json_schema()
+        except (PydanticUserError, NameError):
+            # Building an arbitrary class from random arguments could do anything.
+            raise UsageError(
+                f"{what} is a {inspect.formatannotation(kind)}, which has no JSON schema to "
+                "generate from. Give examples in results= (or prompts=)."
+            ) from None
+
+        def valid(value: Any) -> bool:
+            try:
+                made.validate_json(to_json(value))
+            except ValueError:
+                return False
+            return True
+
+        return self.of_schema(schema).filter(valid)
+
+    def of_schema(self, root: Json) -> Strategy:
+        known: dict[str, Strategy] = {}
+
+        def follow(ref: str) -> Any:
+            found: Any = root
+            for name in ref.split("/")[1:]:
+                found = found[name]
+            return found
+
+        def build(schema: Any) -> Strategy:
+            if not isinstance(schema, Mapping):
+                return self.anything
+            if ref := schema.get("$ref"):
+                return known.setdefault(ref, st.deferred(lambda: build(follow(ref))))
+            if "const" in schema or "enum" in schema:
+                return st.sampled_from(schema.get("enum") or [schema.get("const")])
+            if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+                return st.one_of([build(option) for option in options])
+            kinds = schema.get("type")
+            kinds = kinds if isinstance(kinds, list) else [kinds]
+            return st.one_of([self._of_kind(kind, schema, build) for kind in kinds])
+
+        return build(root)
+
+    def _of_kind(self, kind: Any, schema: Json, build: Callable[[Any], Strategy]) -> Strategy:
+        match kind:
+            case "null":
+                return st.none()
+            case "boolean":
+                return st.booleans()
+            case "integer" | "number":
+                return self._number(schema, kind == "integer")
+            case "string":
+                return self._string(schema)
+            case "array" if "prefixItems" in schema:
+                return st.tuples(*map(build, schema["prefixItems"])).map(list)
+            case "array":
+                least = schema.get("minItems", 0)
+                return st.lists(
+                    build(schema.get("items")),
+                    min_size=least,
+                    max_size=min(schema.get("maxItems", least + _ITEMS), least + _ITEMS),
+                    unique_by=repr if schema.get("uniqueItems") else None,
+                )
+            case "object" if "properties" in schema:
+                fields = {name: build(part) for name, part in schema["properties"].items()}
+                needed = {n: fields.pop(n, self.anything) for n in schema.get("required", ())}
+                return st.fixed_dictionaries(needed, optional=fields)
+            case "object":
+                names = schema.get("propertyNames")
+                keys = build({"type": "string", **names}) if names else self.text
+                parts = build(schema.get("additionalProperties"))
+                return st.dictionaries(keys, parts, max_size=_ITEMS)
+        return self.anything
+
+    def _string(self, schema: Json) -> Strategy:
+        if schema.get("format") in _FORMATS:
+            return _FORMATS[schema["format"]]
+        if "pattern" in schema:
+            return st.from_regex(schema["pattern"], fullmatch=True)
+        least, most = schema.get("minLength", 0), schema.get("maxLength")
+        return self.text.map(lambda text: text.ljust(least, "a")[:most])
+
+    def _number(self, schema: Json, whole: bool) -> Strategy:
+        low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
+        high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+        low, high = max(low, min(high, 0) - 10**9), min(high, max(low, 0) + 10**9)
+        if unit := schema.get("multipleOf", int(whole)):
+            counts = st.integers(math.ceil(low / unit), math.floor(high / unit))
+            free: Strategy = counts.map(lambda count: count * unit)
+        else:
+            free = st.floats(float(low), float(high))
+        near = [int(n) if whole else n for n in (0, 1, *self._numbers) if low <= n <= high]
+        barred = (schema.get("exclusiveMinimum"), schema.get("exclusiveMaximum"))
+        return (st.sampled_from(near) | free if near else free).filter(lambda n: n not in barred)
+
+
+def typed(value: Any, kind: Any) -> Any:
+    """A script's JSON as a new `kind`. Any other value, and JSON that does not fit, is as it is."""
+    copy = plain_copy(value)
+    if copy is None:
+        return value
+    try:
+        return adapter(kind).validate_json(to_json(copy))
+    except ValueError:
+        return copy
+
+
+def quotable(value: Any, kind: Any) -> Any:
+    """The inverse of `typed`, where it has one."""
+    with suppress(ValueError, TypeError):
+        data = to_jsonable_python(value, by_alias=True)
+        if type(back := typed(data, kind)) is type(value) and back == value:
+            return data
+    return value
+
+
+def constants(fn: Callable[..., Any]) -> Iterator[Any]:
+    """The short strings and numbers in a function's code, closure, defaults and globals."""
+    if not inspect.isfunction(fn):
+        return
+    todo: list[Any] = [fn.__code__, fn.__defaults__]
+    todo += [fn.__globals__.get(name) for name in fn.__code__.co_names]
+    for cell in fn.__closure__ or ():
+        with suppress(ValueError):  # It has not been assigned yet.
+            todo.append(cell.cell_contents)
+    for each in todo:
+        if isinstance(each, CodeType):
+            todo += each.co_consts
+        elif isinstance(each, tuple | frozenset | set):
+            todo += sorted(each, key=repr)[:_WORD_LENGTH]
+        elif type(each) in (int, float) or (type(each) is str and len(each) <= _WORD_LENGTH):
+            yield each
+
+
+def examples(strategy: Strategy, count: int, seed: int) -> list[Any]:
+    """About `count` values, and none if the strategy cannot be satisfied."""
+    found: list[Any] = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count // _BATCH + 1,
+        phases=[hypothesis.Phase.generate],
+        database=None,
+        deadline=None,
+        verbosity=hypothesis.Verbosity.quiet,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.data())
+    def collect(data: st.DataObject) -> None:
+        for _ in range(_BATCH):
+            found.append(data.draw(strategy))
+
+    with suppress(hypothesis.errors.Unsatisfiable):
+        collect()
+    return found[_BATCH - 1 :] or found  # The first batch is the simplest value, over and over.

@@ -1,0 +1,174 @@
+"""The kit's own account of a run. It is kept from the user's definitions, the events and the
+effects, and never from the engine's counters, which are what is being tested."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.money import to_atto
+from haltwise.states.agent import Agent, State
+from haltwise.states.definition import Definition
+from haltwise.states.guardrail import Guardrail
+from haltwise.states.tool import tool_name
+
+HALTS = "It halts"
+CEILINGS = "Ceilings hold"
+AUTHORITY = "The table is the authority"
+GUARDRAILS = "Guardrails gate effects"
+RESOLVER = "One resolver picks the outcome"
+FULL_RESULT = "Every ending has a full result"
+STREAMING = "Streaming changes nothing"
+RESUMING = "Resuming equals never having stopped"
+NO_HIDDEN_TOKENS = "No hidden tokens"
+
+Place = tuple[Definition, str | None]
+"""An agent and its state, a graph and its node, or a swarm and its member."""
+
+
+class Broken(Exception):
+    """`check` names the promise, rule or invariant that a run did not keep."""
+
+    def __init__(self, check: str, message: str) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+@dataclass(slots=True)
+class Coverage:
+    """Where one thread has been.
+
+    Attributes:
+        reached: Each place, with how many steps it took to get there.
+        escaped: The places whose machine went on to complete.
+        stuck: The places whose machine ran into a limit on its steps.
+        trail: The places in the order of their turns and visits.
+    """
+
+    steps: list[Any]
+    rows: set[tuple[Definition, int]] = field(default_factory=set)
+    reached: dict[Place, int] = field(default_factory=dict)
+    escaped: set[Place] = field(default_factory=set)
+    stuck: set[Place] = field(default_factory=set)
+    trail: list[Place] = field(default_factory=list)
+
+    def reach(self, watch: Watch, state: str | None) -> None:
+        place = (watch.definition, state)
+        watch.places.add(place)
+        self.reached.setdefault(place, len(self.steps))
+        self.trail.append(place)
+
+
+@dataclass(slots=True)
+class Team:
+    """What agents that hand off to one another share.
+
+    Attributes:
+        carried: The states that the thread's last prompt ended in.
+        admitted: The names of the guardrails that have allowed something.
+    """
+
+    carried: Mapping[str, str | None] = field(default_factory=dict)
+    states: dict[str, str | None] = field(default_factory=dict)
+    firings: Counter[Hashable] = field(default_factory=Counter)
+    admitted: set[str] = field(default_factory=set)
+
+    def state(self, agent: Agent[Any]) -> State[Any] | None:
+        named = {state.name: state for state in agent.states}
+        if agent.name not in self.states:
+            left = named.get(self.carried.get(agent.name) or "")
+            first = (left.next_prompt or left.name) if left else next(iter(named), None)
+            self.states[agent.name] = first
+        return named.get(self.states[agent.name] or "")
+
+
+class Watch:
+    """One visit to a machine or node.
+
+    Attributes:
+        part: The active agent, or the graph, swarm, fan, question or function.
+        entry: The definition whose guardrails apply besides the active agent's.
+        limits: The most of each measure that may be spent under it.
+        spent: Turns, tool calls, tokens and cost, and the worst case of requests in flight.
+        credits: Verdicts and approvals that no call has used yet.
+        offered: The tools of the state that the model was last asked in.
+    """
+
+    turn = 0
+    handed_over = False
+    deadline: float | None = None
+    offered: frozenset[str] = frozenset()
+
+    def __init__(self, path: tuple[str, ...], parent: Watch | None, part: Any) -> None:
+        self.path, self.parent, self.part, self.entry = path, parent, part, part
+        self.team = Team()
+        self.limits: dict[str, tuple[int, str]] = {}
+        self.spent: Counter[str] = Counter()
+        self.credits: Counter[Hashable] = Counter()
+        self.places: set[Place] = set()
+
+    def __str__(self) -> str:
+        return "/".join(self.path)
+
+    @property
+    def agent(self) -> Agent[Any]:
+        assert isinstance(self.part, Agent)
+        return self.part
+
+    @property
+    def definition(self) -> Definition:
+        assert isinstance(self.part, Definition)
+        return self.part
+
+    def chain(self) -> Iterator[Watch]:
+        watch: Watch | None = self
+        while watch:
+            yield watch
+            watch = watch.parent
+
+    def guardrails(self, side: str) -> Iterator[Guardrail]:
+        for part in (self.part,) if self.part is self.entry else (self.entry, self.part):
+            if isinstance(part, Definition):
+                yield from getattr(part.guards, side)
+
+    def listed(self) -> frozenset[str]:
+        """The tools that the active agent's state lists."""
+        state = self.team.state(self.agent)
+        return frozenset(map(tool_name, (*self.agent.tools, *(state.tools if state else ()))))
+
+    def limit(
+        self, now: float, max_turns: int | None, budget: BudgetConfig | None, timeout: float | None
+    ) -> None:
+        self.cap("turns", max_turns, "max_turns")
+        if budget:
+            self.cap("turns", budget.turn_budget, "turn_budget")
+            self.cap("tool calls", budget.tool_call_budget, "tool_call_budget")
+            self.cap("tokens", budget.token_budget, "token_budget")
+            if budget.cost_budget is not None:
+                self.limits["cost"] = (
+                    to_atto(budget.cost_budget),
+                    f"cost_budget={budget.cost_budget}",
+                )
+        if lengths := [each for each in (timeout, budget and budget.time_budget) if each]:
+            self.deadline = now + min(lengths)
+
+    def cap(self, measure: str, most: int | None, option: str) -> None:
+        if most is not None and most < self.limits.get(measure, (most + 1, ""))[0]:
+            self.limits[measure] = most, f"{option}={most}"
+
+    def spend(self, measure: str, amount: int, *, alone: bool = False) -> None:
+        """Count it here and, unless `alone`, in every visit around this one."""
+        for watch in (self,) if alone else self.chain():
+            watch.spent[measure] += amount
+            most, option = watch.limits.get(measure, (math.inf, ""))
+            if amount > 0 and watch.spent[measure] > most:
+                check = CEILINGS if "budget" in option else HALTS
+                raise Broken(check, f"{watch} went on past {option}.")
+
+    def use(self, credit: Hashable) -> bool:
+        self.credits[credit] -= 1
+        return self.credits[credit] >= 0

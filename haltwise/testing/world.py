@@ -1,0 +1,243 @@
+"""The generated world: it looks at a run, and chooses what happens to it next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, get_args
+
+from pydantic_core import to_json, to_jsonable_python
+
+from haltwise.engine.effects import CallModel, Effect, RunCode, RunGuardrail, RunHook, RunTool
+from haltwise.engine.interrupts import Interrupt
+from haltwise.providers.errors import ErrorKind
+from haltwise.providers.items import ToolCall
+from haltwise.providers.llm import LLMRequest, Schema
+from haltwise.states.agent import Agent
+from haltwise.states.guardrail import Verdict
+from haltwise.testing.simulation import Simulation
+from haltwise.testing.steps import MODES, RUN, Step, name_in_script
+from haltwise.testing.subject import Subject
+from haltwise.testing.values import Strategy, quotable
+
+T = TypeVar("T")
+
+HABITS = ("helpful", "helpful", "helpful", "many calls", "many calls", "endless", "ping-pong")
+_BROKEN = ('{"a": ', "", "[]", "null", '{"no_such_argument": 1}', '{"a": NaN}')
+_RATES = (0, 0, 5, 15, 40)
+
+
+@dataclass(frozen=True, slots=True)
+class Dice:
+    """`pick(n)` is below n, and `draw(strategy, what)` gives a value. Zero is always harmless."""
+
+    pick: Callable[[int], int]
+    draw: Callable[[Strategy, str], Any]
+
+    def chance(self, percent: int) -> bool:
+        return percent > 0 and self.pick(100) >= 100 - percent
+
+    def one_of(self, options: Sequence[T]) -> T:
+        return options[self.pick(len(options))]
+
+
+@dataclass
+class Model:
+    """Replies by its `habit`, and goes wrong in `mischief` percent of them.
+
+    Attributes:
+        arguments: The strategy for a call to a tool.
+        answer: Gives a final answer to a request.
+        unlisted: Names to call, whether or not they are offered.
+    """
+
+    dice: Dice
+    habit: str
+    mischief: int
+    arguments: Callable[[LLMRequest, Schema], Strategy]
+    answer: Callable[[LLMRequest], str]
+    unlisted: Sequence[Schema] = ()
+    _last: list[ToolCall] | None = None
+
+    def step(self, request: LLMRequest, handoffs: Collection[str] = ()) -> Step:
+        dice, who = self.dice, request.agent
+        if not dice.chance(self.mischief):
+            return Step(who, "says", self._calls(request, handoffs) or self.answer(request))
+        calls = self._calls(request, handoffs)
+        match dice.pick(9):
+            case 0:
+                return Step(who, "says", dice.one_of(("", "Done.", '{"value": ')))
+            case 1 | 2:
+                absent = dice.one_of([*self.unlisted, Schema("no_such_tool", {"type": "object"})])
+                calls.insert(dice.pick(len(calls) + 1), self._call(request, absent))
+            case 3 if calls:
+                calls[0] = replace(calls[0], arguments=dice.one_of(_BROKEN))
+            case 4 if calls:
+                return Step(who, "says", ["Done.", *[replace(c, id="same") for c in calls * 2]])
+            case 5:
+                return Step(who, "is cut off", calls or self.answer(request))
+            case 6:
+                return Step(who, "refuses")
+            case _:
+                return Step(who, "fails", dice.one_of(("server",) * 8 + get_args(ErrorKind)))
+        return Step(who, "says", calls)
+
+    def _calls(self, request: LLMRequest, handoffs: Collection[str]) -> list[ToolCall]:
+        dice, offered = self.dice, list(request.tools)
+        if self.habit == "ping-pong":
+            offered = [each for each in offered if each.name in handoffs] or offered
+        relentless = self.habit in ("endless", "ping-pong") or request.must_call
+        if not offered or not (relentless or dice.chance(75)):
+            return []
+        if self.habit == "endless" and self._last and dice.chance(60):
+            return list(self._last)
+        count = 1 + dice.pick(5) if self.habit == "many calls" else 1
+        self._last = [self._call(request, dice.one_of(offered)) for _ in range(count)]
+        return list(self._last)
+
+    def _call(self, request: LLMRequest, tool: Schema) -> ToolCall:
+        value = self.dice.draw(self.arguments(request, tool), f"A call to {tool.name}")
+        return ToolCall("", tool.name, to_json(value).decode())
+
+
+class World:
+    """Each run's world has a temper, so that some runs go deep and others go badly wrong.
+
+    Attributes:
+        sources: The strategies that values came from, by who or what they were for.
+    """
+
+    _agent: Agent[Any]
+
+    def __init__(
+        self,
+        subject: Subject,
+        dice: Dice,
+        sources: dict[tuple[str, str], Strategy],
+        *,
+        cooperative: bool = False,
+    ) -> None:
+        self._subject, self._dice, self._cooperative = subject, dice, cooperative
+        mischief, self._trouble, self._slowness = (
+            0 if cooperative else dice.one_of(_RATES) for _ in range(3)
+        )
+        habit = "helpful" if cooperative else dice.one_of(HABITS)
+        tools = [tool for agent in subject.agents for tool in agent.plan.tools.values()]
+        unlisted = [tool.shape.schema for tool in tools]
+        self._model = Model(dice, habit, mischief, self._arguments, self._answer, unlisted)
+        self.sources = sources
+
+    def play(self, simulation: Simulation, way: Sequence[Step] = ()) -> None:
+        """Take a new run along `way`, and then to its end."""
+        dice = self._dice
+        if not self._cooperative:
+            for mode, percent in zip(MODES, (25, 15, 35, 5), strict=True):
+                if dice.chance(percent):
+                    simulation.perform(Step(RUN, mode))
+        for step in way:
+            simulation.perform(step)
+        if not simulation.started:
+            simulation.perform(self._prompt())
+        while True:
+            while not simulation.ended:
+                simulation.perform(self._next(simulation))
+            if self._cooperative or not (simulation.stored and dice.chance(40)):
+                return
+            simulation.perform(self._prompt())
+
+    def _prompt(self) -> Step:
+        subject = self._subject
+        return self._drawn(RUN, "starts", subject.prompt_strategy(), subject.target.input_type)
+
+    def _next(self, simulation: Simulation) -> Step:
+        dice, effects, asks = self._dice, simulation.under_way, simulation.interrupts
+        if dice.chance(self._trouble // 5):
+            return Step(RUN, "is cancelled")
+        if simulation.can_crash and not self._cooperative and dice.chance(8):
+            return Step(RUN, "crashes")
+        if asks and (not simulation.running or dice.chance(10)):
+            return _placed(self._decide(ask := dice.one_of(asks), simulation), ask, asks)
+        timer = simulation.next_timer()
+        if not effects:
+            return Step(RUN, "waits", timer)
+        if dice.chance(self._slowness):
+            lengths = (1, 60) if timer is None else (round(timer / 2, 3), timer, timer, 1)
+            return Step(RUN, "waits", dice.one_of(lengths))
+        effect = dice.one_of(effects)
+        if isinstance(effect, CallModel):
+            self._agent = simulation.agent_of(effect)
+            tools = self._agent.plan.tools
+            handoffs = [each.name for each in effect.request.tools if each.name not in tools]
+            step = self._model.step(effect.request, handoffs)
+        else:
+            assert isinstance(effect, RunCode)
+            step = self._run(effect)
+        return _placed(step, effect, simulation.fitting(step))
+
+    def _run(self, effect: RunCode) -> Step:
+        dice, subject, who = self._dice, self._subject, name_in_script(effect)
+        guardrail = isinstance(effect, RunGuardrail)
+        if dice.chance(self._trouble):
+            if guardrail:
+                return Step(who, dice.one_of(("trips", "trips", "raises", "returns")))
+            hints = isinstance(effect, RunTool) and dice.chance(25)
+            return Step(who, "hints" if hints else "raises")
+        if subject.code(effect.callback.fn):
+            return Step(who, "runs")
+        strategy = subject.given_results(effect.callback.fn)
+        if strategy is None and (guardrail or isinstance(effect, RunHook)):
+            return Step(who, "allows" if guardrail else "returns")
+        if strategy is None:
+            strategy = subject.of_type(effect.returns, f"The result of {who}")
+        step = self._drawn(who, "returns", strategy, effect.returns)
+        if guardrail and isinstance(step.value, Verdict):
+            return Step(who, "allows" if step.value.allowed else "trips")
+        return Step(who, "raises", step.value) if isinstance(step.value, Exception) else step
+
+    def _decide(self, ask: Interrupt, simulation: Simulation) -> Step:
+        dice, subject, who = self._dice, self._subject, name_in_script(ask)
+        if not self._cooperative and dice.chance(25):
+            return Step(who, "is rejected")
+        part, kind = simulation.asked_of(ask)
+        strategy = subject.given_results(part)
+        # Where code gives the results, their type may be one that cannot be generated.
+        rerun = ask.kind == "unknown" and (part is None or subject.code(part) or dice.chance(50))
+        if ask.kind == "approval" or rerun:
+            return Step(who, "is approved")
+        if strategy is None:
+            strategy = subject.of_type(kind, f"The answer to {who}")
+        step = self._drawn(who, "is answered", strategy, kind)
+        return Step(who, "is rejected") if isinstance(step.value, Exception) else step
+
+    def _drawn(self, who: str, does: str, strategy: Strategy, kind: Any) -> Step:
+        self.sources[who, does] = strategy
+        value = self._dice.draw(
+            strategy, "The prompt" if does == "starts" else f"The result of {who}"
+        )
+        return Step(who, does, value if isinstance(value, Verdict) else quotable(value, kind))
+
+    def _arguments(self, request: LLMRequest, schema: Schema) -> Strategy:
+        strategy = self._subject.given_arguments(self._agent.plan.tools.get(schema.name))
+        if strategy is None:
+            strategy = self._subject.of_schema(schema.schema)
+        self.sources[schema.name, "call"] = strategy
+        return strategy
+
+    def _answer(self, request: LLMRequest) -> str:
+        subject, output = self._subject, request.output
+        strategy = given = subject.given_results(self._agent)
+        if strategy is None:
+            strategy = subject.of_schema(output.schema) if output else subject.values.text
+        if not output:
+            self.sources[request.agent, "says"] = strategy
+        value = self._dice.draw(strategy, f"An answer of {request.agent}")
+        if given is not None and output and output.schema.get("required") == ["value"]:
+            value = to_jsonable_python(value, by_alias=True)
+            # A type that is not an object travels inside one.
+            value = value if isinstance(value, dict) and "value" in value else {"value": value}
+        return value if isinstance(value, str) else to_json(value, by_alias=True).decode()
+
+
+def _placed(step: Step, actor: Effect | Interrupt, among: Sequence[Effect | Interrupt]) -> Step:
+    nth = [each for each in among if name_in_script(each) == step.who].index(actor)
+    return replace(step, nth=nth) if nth else step
