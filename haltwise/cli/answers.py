@@ -72,28 +72,19 @@ def _names(asked: Interrupt) -> tuple[str, ...]:
 
 
 def ask(terminal: Terminal, asked: Interrupt) -> Decision | None:
-    """None leaves it open. No choice has a default, so a stray Enter decides nothing."""
+    """None leaves it open."""
     terminal.err.say(wording.place(asked.path), *wording.interrupt(asked))
     try:
         if asked.kind == "question":
             return Answer(terminal.ask("Answer (Ctrl-D for later): "))
         if asked.kind == "approval":
-            choice = _choose(terminal, "Approve?", "yes", "no", "later")
+            choice = terminal.choose("Approve?", "yes", "no", "later")
         else:
-            choice = _choose(terminal, "What now?", "again", "done", "failed", "later")
+            choice = terminal.choose("What now?", "again", "done", "failed", "later")
         if choice == "done":
             return Answer(terminal.ask("Its result: "))
         if choice in ("no", "failed"):
             return Reject(terminal.ask("Reason (optional): "))
-        return None if choice == "later" else Approve()
+        return Approve() if choice in ("yes", "again") else None
     except EOFError:
         return None
-
-
-def _choose(terminal: Terminal, question: str, *choices: str) -> str:
-    prompt = f"{question} {', '.join(f'[{each[0]}]{each[1:]}' for each in choices)}: "
-    while True:
-        said = terminal.ask(prompt).strip().lower()
-        for choice in choices:
-            if said in (choice, choice[0]):
-                return choice

@@ -74,8 +74,7 @@ class Live:
                 problem = wording.one_line(f"{model} in {delay:.1f} s: {error}", self._limit)
                 self._line(path, ("retry ", "yellow"), problem)
             case events.RequestEvent(path, entry) if self._verbose:
-                tokens = f"{entry.input_tokens:,} tokens in, {entry.output_tokens:,} out"
-                self._line(path, (wording.one_line(f"request {entry.model}: {tokens}"), "dim"))
+                self._line(path, wording.request(entry))
 
     def end_line(self) -> None:
         if self._mid_line:

@@ -10,7 +10,10 @@ from typing import Any
 import click
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
+from haltwise.budgets.errors import UsageError
 from haltwise.cli.store import DB_VARIABLE, DEFAULT_DB
+from haltwise.states.agent import Agent
+from haltwise.states.definition import Definition
 
 Decorator = Callable[[Any], Any]
 
@@ -24,11 +27,11 @@ limits = _together(
         "--max-turns",
         type=int,
         metavar="N",
-        help=f"Model steps in all. For an agent, {DEFAULT_MAX_TURNS} by default.",
+        help=f"Model steps under an agent: {DEFAULT_MAX_TURNS} by default.",
     ),
     click.option("--cost-budget", type=float, metavar="USD", help="US dollars."),
     click.option("--token-budget", type=int, metavar="N", help="Input and output tokens."),
-    click.option("--turn-budget", type=int, metavar="N", help="Model steps, as a budget."),
+    click.option("--turn-budget", type=int, metavar="N", help="Model steps under any target."),
     click.option("--tool-call-budget", type=int, metavar="N", help="Tool calls."),
     click.option("--time-budget", type=float, metavar="S", help="Seconds, not counting pauses."),
     click.option("--repeat-budget", type=int, metavar="N", help="Repeats of a call and result."),
@@ -88,8 +91,10 @@ thread = _together(
 )
 
 
-def take_limits(flags: dict[str, Any]) -> dict[str, Any]:
+def take_limits(flags: dict[str, Any], target: Definition) -> dict[str, Any]:
     """Remove the flags of `limits`, and give them as the `max_turns` and `budget` of a call."""
+    if flags["max_turns"] is not None and not isinstance(target, Agent):
+        raise UsageError("--max-turns is for an agent. For a graph or swarm, use --turn-budget.")
     given = {each.name: flags.pop(each.name) for each in fields(BudgetConfig)}
     budget = BudgetConfig(**given) if any(value is not None for value in given.values()) else None
     return {"max_turns": flags.pop("max_turns"), "budget": budget}

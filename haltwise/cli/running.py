@@ -46,7 +46,8 @@ def run(
 
     TARGET is FILE.py[:NAME] or a spec file. With - as PROMPT, standard input is read.
     """
-    limits, loaded = options.take_limits(flags), Target.load(target)
+    loaded = Target.load(target)
+    limits = options.take_limits(flags, loaded.definition)
     value = _prompt(sys.stdin.read() if prompt == "-" else prompt, loaded, attach, input_json)
     session = Session(terminal, loaded, _store(flags["db"], thread, no_store), thread, **flags)
     with session.opened() as unfinished:
@@ -65,7 +66,8 @@ def chat(terminal: Terminal, target: str, thread: str | None, no_store: bool, **
 
     The limits apply to each prompt. Ctrl-D or /exit leaves.
     """
-    limits, loaded = options.take_limits(flags), Target.load(target)
+    loaded = Target.load(target)
+    limits = options.take_limits(flags, loaded.definition)
     store = _store(flags["db"], thread, no_store) or MemoryCheckpointer()
     session = Session(terminal, loaded, store, thread, **flags)
     with session.opened() as unfinished:

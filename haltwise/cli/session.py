@@ -23,7 +23,7 @@ from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer, requi
 from haltwise.engine.execution import Launch
 from haltwise.engine.interrupts import Answer, Decision, Interrupt
 from haltwise.engine.result import RunResult
-from haltwise.engine.runner import ResumeOptions, launch, relaunch
+from haltwise.engine.runner import ResumeOptions, RunOptions, launch, relaunch
 from haltwise.engine.stream import RunStream
 from haltwise.engine.thread import ENDED, StoredPrompt, Thread
 from haltwise.states.check.trace import printable
@@ -31,6 +31,7 @@ from haltwise.states.definition import Definition
 from haltwise.states.errors import ThreadConflict
 
 Result = RunResult[Any]
+_ANY: Any = Definition
 
 
 @dataclass(eq=False)
@@ -64,7 +65,7 @@ class Session:
             require_thread_id(self.thread_id)
         self._flags = answers.Flags(self.approve, self.reject, self.answer, self.yes)
         self._options = ResumeOptions(
-            context=self.target.lookup(self.context) if self.context else None,
+            context=self.target.context(self.context),
             llm=self.target.model(self.llm),
             checkpointer=self.store,
             thread_id=self.thread_id,
@@ -92,11 +93,8 @@ class Session:
                 raise
 
     def start(self, prompt: Any, max_turns: int | None, budget: BudgetConfig | None) -> Exit:
-        definition = self.target.definition
-        call = launch(
-            Definition, definition, prompt, {**self._options, "budget": budget}, max_turns
-        )
-        return self._finish(self._stream(call))
+        target, options = self.target.definition, RunOptions(**self._options, budget=budget)
+        return self._finish(self._stream(launch(_ANY, target, prompt, options, max_turns)))
 
     def resume(self) -> Exit:
         return self._finish(self._stream(relaunch(self.target.definition, None, self._options)))
@@ -175,7 +173,7 @@ class Session:
             thread = {"thread_id": self.thread_id if self._durable else None}
             self.terminal.json(outcome.to_json(result) | thread)
             return
-        seen = self._live and self._live.last_text
+        seen = self._live.last_text if self._live else None
         outcome.show(self.terminal, result, seen=seen, quiet=self.quiet)
         if result.status == "paused":
             self._say_how_to_go_on(result.interrupts[0])

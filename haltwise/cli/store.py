@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from haltwise.budgets.errors import UsageError
@@ -51,9 +52,13 @@ async def read_thread(store: Checkpointer, thread_id: str | None) -> tuple[str, 
         return thread_id, Thread(records)
     known = [each.thread_id for each in await store.threads()]
     if thread_id is not None:
-        raise CheckpointError(f"There is no thread {thread_id!r}. {suggest(thread_id, known)}")
+        raise unknown_thread(thread_id, known)
     if not known:
         raise CheckpointError(
             "There are no threads. `haltwise run` makes one, and --db says where."
         )
     return known[0], await store.read(known[0])
+
+
+def unknown_thread(thread_id: str, known: Iterable[str]) -> CheckpointError:
+    return CheckpointError(f"There is no thread {thread_id!r}. {suggest(thread_id, known)}")

@@ -13,6 +13,7 @@ from typing import Any
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.llm import LLM
 from haltwise.providers.names import resolve_llm
+from haltwise.spec import load_all
 from haltwise.spec.choice import choose
 from haltwise.spec.code import attribute, import_code, missing
 from haltwise.states.check.rules import Rule
@@ -43,8 +44,6 @@ class Target:
         if not file.lower().endswith(SUFFIXES):
             raise UsageError(f"{file} is neither a .py file nor a .yaml or .json spec file.")
         if not file.endswith(".py"):
-            from haltwise.spec.build import load_all
-
             spec = load_all(file)
             definition = spec.get(name)
             return cls(given, definition, None, spec.rules[definition.name])
@@ -64,6 +63,9 @@ class Target:
         if module is None:
             raise UsageError(f"With a spec file, write {reference!r} as FILE.py:{reference}.")
         return attribute(module, name)
+
+    def context(self, reference: str | None) -> Any:
+        return self.lookup(reference) if reference else None
 
     def model(self, name: str | None) -> LLM | None:
         if name is None or not split(name)[0].endswith(".py"):

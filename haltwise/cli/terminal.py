@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from pydantic_core import to_jsonable_python
@@ -75,6 +76,10 @@ class Terminal:
         plain = to_jsonable_python(value, inf_nan_mode="strings", fallback=repr)
         self.out.say(json.dumps(plain))
 
+    def save(self, path: str, text: str) -> None:
+        Path(path).write_text(text, encoding="utf-8", newline="\n")
+        self.err.say(f"Wrote {path}")
+
     def ask(self, prompt: str) -> str:
         """Raises `EOFError` at Ctrl-D."""
         with suppress(ImportError):  # It gives `input` line editing, where the platform has it.
@@ -84,3 +89,13 @@ class Terminal:
         except EOFError:
             self.err.say()
             raise
+
+    def choose(self, question: str, *choices: str) -> str | None:
+        """None at Ctrl-D. There is no default, so a stray Enter decides nothing."""
+        prompt = f"{question} {', '.join(f'[{each[0]}]{each[1:]}' for each in choices)}: "
+        meanings = {said: choice for choice in choices for said in (choice, choice[0])}
+        with suppress(EOFError):
+            while (said := self.ask(prompt).strip().lower()) not in meanings:
+                pass
+            return meanings[said]
+        return None

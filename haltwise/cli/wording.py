@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from haltwise.budgets.usage import Usage
+from haltwise.budgets.usage import LedgerEntry, Usage
 from haltwise.cli.terminal import Span
 from haltwise.engine.content import shown
 from haltwise.engine.events import TransitionEvent
@@ -117,6 +117,13 @@ def usage(used: Usage) -> str:
     return (
         f"{count(used.turns, 'turn')} · {count(used.tool_calls, 'tool call')} · {tokens} · {cost}"
     )
+
+
+def request(entry: LedgerEntry) -> Span:
+    cost = "" if entry.cost is None else f", ${entry.cost:f}"
+    notes = "".join(f" ({note})" for note in (entry.error, entry.estimated and "estimated") if note)
+    tokens = f"{entry.input_tokens:,} tokens in, {entry.output_tokens:,} out"
+    return printable(f"request {entry.model}: {tokens}{cost}{notes}"), "dim"
 
 
 def item_json(made: RunItem) -> dict[str, Any]:

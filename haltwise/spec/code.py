@@ -42,7 +42,7 @@ def import_code(source: str, folder: Path) -> ModuleType:
 def attribute(module: ModuleType, name: str) -> Any:
     """`name` may have dots, as in `desk.verify`."""
     found: Any = module
-    for part in unicodedata.normalize("NFKC", name).split("."):  # As Python reads identifiers.
+    for part in identifier(name).split("."):
         if not hasattr(found, part):
             owner = os.path.basename(module.__file__ or "") if found is module else ""
             raise UsageError(
@@ -51,6 +51,11 @@ def attribute(module: ModuleType, name: str) -> Any:
             )
         found = getattr(found, part)
     return found
+
+
+def identifier(name: str) -> str:
+    """As Python reads it, whichever way its accents were typed."""
+    return unicodedata.normalize("NFKC", name)
 
 
 def public_names(owner: object) -> list[str]:
@@ -74,7 +79,7 @@ def explain(error: BaseException) -> str:
 
 
 def users_line(error: BaseException) -> str | None:
-    """ "file:line: source", unless the error passed through none of the user's code."""
+    """The file, the line and its text, unless the error passed through none of the user's code."""
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)

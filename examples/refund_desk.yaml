@@ -1,0 +1,30 @@
+# yaml-language-server: $schema=../haltwise/spec/schema.json
+#
+# The refund desk of refund_desk.py as a spec file. Its functions and types stay in Python.
+#
+#   haltwise run examples/refund_desk.yaml "I am ada@example.com, PIN 4417. Refund order A-17."
+#   haltwise check examples/refund_desk.yaml
+
+code: refund_desk.py
+
+agents:
+  refunds:
+    llm: local
+    instructions: You run a refund desk.
+    input_guardrails: [no_card_numbers]
+    states:
+      identify:
+        instructions: First verify the customer.
+        tools: [verify]
+      verified:
+        instructions: Refund the order that they name.
+        tools: [find_order, refund]
+      refunded:
+        output_type: Receipt
+        next_prompt: verified
+    table:
+      - {source: identify, on: verify, to: verified, when: is_known}
+      - {source: verified, on: refund, to: refunded}
+    rules:
+      - before: [verify, refund]
+        when: is_known

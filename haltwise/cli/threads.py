@@ -1,0 +1,176 @@
+"""The commands on stored threads: threads and trace. They import none of the user's code."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from haltwise.budgets.errors import describe
+from haltwise.cli import options, wording
+from haltwise.cli.command import command
+from haltwise.cli.exits import Exit
+from haltwise.cli.store import open_store, read_thread, unknown_thread
+from haltwise.cli.terminal import Channel, Terminal
+from haltwise.engine.codec import dump_error
+from haltwise.engine.items import MessageItem, RunItem, ToolResultItem
+from haltwise.engine.thread import StoredPrompt
+from haltwise.states.check.trace import printable
+
+_COUNTED = ("turn", "tool call", "token")
+
+
+@command("list")
+@options.db
+def list_threads(terminal: Terminal, db: str, as_json: bool) -> Exit:
+    """List the threads, the latest first."""
+    found = asyncio.run(open_store(db).threads())
+    if as_json:
+        terminal.json(found)
+    elif not found:
+        terminal.err.say("There are no threads.")
+    else:
+        rows = [
+            (
+                printable(each.thread_id),
+                wording.status(each.status),
+                f"{datetime.fromtimestamp(each.updated):%Y-%m-%d %H:%M:%S}",
+                f"{each.records:,}",
+            )
+            for each in found
+        ]
+        terminal.out.table(("THREAD", "STATUS", "UPDATED", "RECORDS"), rows)
+    return Exit.OK
+
+
+@command()
+@click.argument("thread", required=False)
+@options.db
+def show(terminal: Terminal, thread: str | None, db: str, as_json: bool) -> Exit:
+    """Show a thread's conversation. By default, the latest's."""
+    thread_id, stored = asyncio.run(read_thread(open_store(db), thread))
+    if as_json:
+        prompts = [
+            _ending_json(each) | {"items": [*map(wording.item_json, (*each.prompt, *each.items))]}
+            for each in stored.prompts
+        ]
+        terminal.json({"thread_id": thread_id, "prompts": prompts})
+        return Exit.OK
+    for number, prompt in enumerate(stored.prompts, 1):
+        _heading(terminal.out, thread_id, number, prompt)
+        _items(terminal.out, (*prompt.prompt, *prompt.items), ())
+        said = prompt.items[-1] if prompt.items else None
+        output = wording.output(prompt.output)
+        if output and not (isinstance(said, MessageItem) and said.text == output):
+            terminal.out.say(("output", "bold"), "\n", wording.indented(output))
+        _ending(terminal.out, prompt)
+    return Exit.OK
+
+
+@command()
+@click.argument("threads", metavar="THREAD...", nargs=-1, required=True)
+@options.db
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first on a terminal.")
+def delete(terminal: Terminal, threads: Sequence[str], db: str, yes: bool, as_json: bool) -> Exit:
+    """Delete threads for good."""
+    store, wanted = open_store(db), list(dict.fromkeys(threads))
+    known = {each.thread_id: None for each in asyncio.run(store.threads())}
+    if missing := [each for each in wanted if each not in known]:
+        raise unknown_thread(missing[0], known)
+    question = f"Delete {wording.count(len(wanted), 'thread')}?"
+    if terminal.interactive and not yes and terminal.choose(question, "yes", "no") != "yes":
+        return Exit.FAILED
+    for each in wanted:
+        asyncio.run(store.delete(each))
+        terminal.err.say(f"Deleted {each}")
+    if as_json:
+        terminal.json({"deleted": wanted})
+    return Exit.OK
+
+
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        only_flags = not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names)
+        return super().parse_args(ctx, ["list", *args] if only_flags else args)
+
+
+@click.group(cls=_ListsByDefault, commands=[list_threads, show, delete])
+def threads() -> None:
+    """List, show or delete stored threads."""
+
+
+@command()
+@click.argument("thread", required=False)
+@click.option("--html", metavar="FILE", help="Write a report: one page that needs no network.")
+@options.db
+def trace(terminal: Terminal, thread: str | None, html: str | None, db: str, as_json: bool) -> Exit:
+    """Show each transition and request of a thread. By default, the latest's."""
+    thread_id, stored = asyncio.run(read_thread(open_store(db), thread))
+    if html:
+        from haltwise.report import render
+
+        terminal.save(html, render(stored, thread_id))
+    if as_json:
+        prompts = [
+            _ending_json(each) | {"transitions": each.transitions, "ledger": each.ledger}
+            for each in stored.prompts
+        ]
+        terminal.json({"thread_id": thread_id, "prompts": prompts})
+    elif not html:
+        for number, prompt in enumerate(stored.prompts, 1):
+            _heading(terminal.out, thread_id, number, prompt)
+            steps = [(e.at, e.path, [wording.request(e)]) for e in prompt.ledger]
+            steps += [
+                (t.at, t.path, wording.transition(t, phases=True)) for t in prompt.transitions
+            ]
+            for at, path, spans in sorted(steps, key=lambda step: step[0]):
+                terminal.out.say((f"{at:8.3f} s  ", "dim"), wording.place(path), *spans)
+            _ending(terminal.out, prompt)
+    return Exit.OK
+
+
+def _heading(out: Channel, thread_id: str, number: int, prompt: StoredPrompt) -> None:
+    where = f" · thread {thread_id} · prompt {number}"
+    out.say("\n" * (number > 1), (printable(prompt.target), "bold"), (printable(where), "dim"))
+
+
+def _items(out: Channel, items: Sequence[RunItem], under: tuple[str, ...]) -> None:
+    place = wording.place(("", *under))
+    for item in items:
+        if isinstance(item, MessageItem):
+            speaker = printable("user" if item.role == "user" else item.agent)
+            out.say(place, (speaker, "bold"), "\n", wording.indented(item.text))
+            continue
+        if isinstance(item, ToolResultItem):
+            _items(out, item.nested, (*under, item.name))
+        out.say(place, *wording.item(item, None))
+
+
+def _ending(out: Channel, prompt: StoredPrompt) -> None:
+    if prompt.status == "interrupted":
+        out.say(wording.status(prompt.status), ": it is running, or was cut off.")
+        return
+    tokens = sum(entry.total_tokens for entry in prompt.ledger)
+    counts = zip((prompt.turns, prompt.tool_calls, tokens), _COUNTED, strict=True)
+    out.say(wording.status(prompt.status), *((f" · {wording.count(*c)}", "dim") for c in counts))
+    for at, error in enumerate(prompt.errors):
+        label = (
+            "handled" if at >= len(prompt.errors) - prompt.handled else "also" if at else "error"
+        )
+        out.say((f"{label}: ", "red"), printable(describe(error)))
+    for asked in prompt.interrupts:
+        out.say(wording.place(asked.path), *wording.interrupt(asked))
+
+
+def _ending_json(prompt: StoredPrompt) -> dict[str, Any]:
+    return {
+        "target": prompt.target,
+        "status": prompt.status,
+        "limits": prompt.limits,
+        "output": prompt.output,
+        "errors": [dump_error(error) for error in prompt.errors],
+        "interrupts": prompt.interrupts,
+    }
