@@ -1,0 +1,26 @@
+"""Run a set of cases under one budget, and measure how many pass."""
+
+from haltwise.evals.case import Case, Evaluator, Grade, Sample
+from haltwise.evals.evaluators import called, contains, ends, exact, judge, not_called, path
+from haltwise.evals.harness import evaluate
+from haltwise.evals.jsonl import load_cases
+from haltwise.evals.report import EvalReport, Rate, Trial
+
+__all__ = [
+    "Case",
+    "EvalReport",
+    "Evaluator",
+    "Grade",
+    "Rate",
+    "Sample",
+    "Trial",
+    "called",
+    "contains",
+    "ends",
+    "evaluate",
+    "exact",
+    "judge",
+    "load_cases",
+    "not_called",
+    "path",
+]

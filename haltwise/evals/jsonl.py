@@ -1,0 +1,84 @@
+"""Cases from JSON Lines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from haltwise.budgets.errors import UsageError
+from haltwise.evals.case import Case, Evaluator
+from haltwise.evals.evaluators import called, contains, ends, exact, judge, not_called, path
+from haltwise.providers.llm import LLM
+from haltwise.states.names import require_distinct, suggest
+
+_LISTS: dict[str, Callable[..., Evaluator]] = {
+    make.__name__: make for make in (contains, path, called, not_called, ends)
+}
+_KEYS = ("prompt", "name", "group", "context", "data", "exact", *_LISTS, "judge")
+
+
+def load_cases(file: str | PathLike[str], *, judge_llm: LLM | str | None = None) -> list[Case]:
+    """One case for each line that is not blank. `judge_llm` grades those with a "judge" rubric."""
+    try:
+        text = Path(file).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}:{number}: This is not UTF-8. Save the file as UTF-8.") from None
+    cases: dict[str, Case] = {}
+    # Not splitlines(), which also breaks at characters that a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            case = _case(json.loads(line, object_pairs_hook=_object), len(cases) + 1, judge_llm)
+            if cases.setdefault(case.name, case) is not case:
+                raise UsageError(f"An earlier case is named {case.name!r} too. Rename one.")
+        except json.JSONDecodeError as error:
+            problem = f"{error.msg}. Write each case as one JSON object on one line."
+            raise UsageError(f"{file}:{number}:{error.colno}: {problem}") from None
+        except RecursionError:
+            raise UsageError(f"{file}:{number}: This is nested too deeply.") from None
+        except ValueError as error:
+            raise UsageError(f"{file}:{number}: {error}") from None
+    if not cases:
+        raise UsageError(f'{file} has no cases. Add a line such as {{"prompt": "Hello"}}.')
+    return list(cases.values())
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Of a key that is given twice, JSON would drop one, and with it a check."""
+    require_distinct("An object", "keys", (key for key, _ in pairs))
+    return dict(pairs)
+
+
+def _case(fields: Any, number: int, judge_llm: LLM | str | None) -> Case:
+    if not isinstance(fields, dict):
+        raise UsageError('Each line is one object, such as {"prompt": "Hello"}.')
+    expect = []
+    for key, value in fields.items():
+        if key not in _KEYS:
+            raise UsageError(f"A case has no key {key!r}. {suggest(key, _KEYS)}")
+        if key in ("name", "group") and not isinstance(value, str):
+            raise UsageError(f"{key} takes a string, not {json.dumps(value)}.")
+        if key == "exact":
+            expect.append(exact(value))
+        elif key in _LISTS:
+            values = value if isinstance(value, list) else [value]
+            if not all(isinstance(each, str) for each in values):
+                raise UsageError(
+                    f"{key} takes a string or a list of them, not {json.dumps(value)}."
+                )
+            expect.append(_LISTS[key](*values))
+        elif key == "judge":
+            if judge_llm is None:
+                raise UsageError("This case needs a model as judge. Pass judge_llm, or --judge.")
+            expect.append(judge(value, judge_llm))
+    if fields.get("prompt") is None:
+        raise UsageError('This case has no "prompt".')
+    rest = {key: fields[key] for key in ("group", "context", "data") if key in fields}
+    return Case(fields["prompt"], expect, name=fields.get("name") or str(number), **rest)

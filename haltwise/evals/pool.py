@@ -1,0 +1,108 @@
+"""One budget over many separate runs.
+
+Each run is the root of its own tree, so a guardrail's trip or a pause is that run's alone. Their
+ledgers hang under one scope, so each request is reserved against what all of them have spent.
+"""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+from typing import Any
+
+import anyio
+import anyio.from_thread
+from anyio.lowlevel import current_token
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.errors import BudgetExceeded, LimitError, UsageError
+from haltwise.budgets.ledger import Scope, Totals
+from haltwise.budgets.usage import Usage
+from haltwise.engine.driver import Driver
+from haltwise.engine.execution import Execution, Launch
+from haltwise.engine.listeners import Listener
+from haltwise.engine.result import RunResult
+from haltwise.providers.llm import user_code
+
+
+class PoolSpent(BudgetExceeded):
+    """The budget of the whole set stopped this run, which says nothing about its case."""
+
+
+class Pool(Scope):
+    """`spent` names the first limit that could not pay."""
+
+    spent: str | None = None
+
+    def __init__(self, budget: BudgetConfig) -> None:
+        # Each run has a clock of its own, and one case's calls do not repeat another's.
+        super().__init__(None, None, 0, None, replace(budget, time_budget=None, repeat_budget=None))
+        self.drivers: dict[Driver, None] = {}
+        self.listener = _Watch(self)
+
+    def error(self, name: str, where: str, why: str = "") -> LimitError:
+        self.spent = self.spent or name
+        return PoolSpent(str(super().error(name, "The eval", why)), budget=name)
+
+    async def serve(self) -> None:
+        """A run that waits for room does not hear of another's request settling, so tell it."""
+        while self.capped:
+            await self.listener.changed.wait()
+            self.listener.changed = anyio.Event()
+            for driver in list(self.drivers):
+                driver.tick()
+                driver.core.catch_up()
+                driver.react()
+
+
+class _Watch(Listener):
+    """Looks after each step of each run, and sets `changed` if the reservations have."""
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__()
+        self._pool, self._seen, self.changed = pool, (0, 0), anyio.Event()
+
+    def deliver(self) -> None:
+        now = len(self._pool.charges), self._pool.open_reservations
+        if now != self._seen:
+            self._seen = now
+            self.changed.set()
+
+
+class Account:
+    """Runs on a pool. As `user_code`, it also takes every run that an evaluator starts."""
+
+    name = "an evaluator"
+    starved = False
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._scope = pool, Scope(pool, None, 0)
+        self.thread, self._token = threading.get_ident(), current_token()
+
+    @property
+    def usage(self) -> Usage:
+        return Totals([self._scope]).usage()
+
+    async def execute(self, call: Launch) -> RunResult[Any]:
+        if threading.get_ident() != self.thread:  # A sync evaluator's blocking run.
+            return anyio.from_thread.run(self.execute, call, token=self._token)
+        if call.checkpointer:
+            raise UsageError("A run in an evaluator is part of the eval. Give it no checkpointer.")
+        call.options.parent = self._scope
+        outside = user_code.set(None)
+        try:
+            result = await self._drive(Execution(call))
+        finally:
+            user_code.reset(outside)
+        self.starved |= isinstance(result.error, PoolSpent)
+        return result
+
+    async def _drive(self, execution: Execution) -> RunResult[Any]:
+        await execution.open()
+        self._pool.drivers[execution.driver] = None
+        execution.driver.listeners.append(self._pool.listener)
+        try:
+            return await execution.run()
+        finally:
+            del self._pool.drivers[execution.driver]
+            self._pool.listener.deliver()
