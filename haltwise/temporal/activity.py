@@ -1,0 +1,271 @@
+"""The activity that performs one effect, from its worker's own replica of the run."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import threading
+from collections import OrderedDict
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import WorkflowQueryFailedError
+from temporalio.common import RawValue
+from temporalio.service import RPCError
+
+from haltwise.budgets.errors import HaltwiseError, UsageError, describe
+from haltwise.engine.codec import Json, Unstorable, dump_value
+from haltwise.engine.effects import CallModel, Cut, Outcome, Raised, Returned, RunCode, RunTool
+from haltwise.engine.execution import Launch
+from haltwise.engine.interrupts import Paused
+from haltwise.engine.result import RunResult
+from haltwise.engine.threads import in_asyncio_thread
+from haltwise.providers.llm import user_code
+from haltwise.states.errors import CheckpointError, RunCancelled
+from haltwise.temporal.registry import Registry
+from haltwise.temporal.replica import Replica, record_of, signature, unwanted
+from haltwise.temporal.wire import EFFECT, NEST, TAPE, pack, unpack
+
+_KEPT = 256
+"""Replicas on a worker. One that was dropped is read again from the start of its tape."""
+
+
+class Follower:
+    """Keeps a replica up to date with a workflow's tape."""
+
+    replica: Replica
+
+    def __init__(self, registry: Registry, run_id: str) -> None:
+        info = activity.info()
+        self._workflow = activity.client().get_workflow_handle(
+            info.workflow_id or "", run_id=info.workflow_run_id
+        )
+        self.registry, self._id, self._lock = registry, run_id, asyncio.Lock()
+        self._position, self._rest = 0, ""
+        self._problem: Exception | None = None
+
+    async def catch_up(self) -> None:
+        """Raises `CheckpointError` if the tape does not fit this worker's definitions."""
+        async with self._lock:
+            more = True
+            while more and not self._problem:
+                page = await self._read()
+                *lines, self._rest = (self._rest + page["text"]).split("\n")
+                self._position, more = page["next"], page["more"]
+                try:
+                    for entry in map(json.loads, lines):
+                        if "t" in entry:
+                            self.replica.apply(entry)
+                        else:
+                            self.replica = Replica(self.registry, entry)
+                except Exception as error:
+                    self._problem = error
+        if self._problem:
+            raise out_of_step(describe(self._problem))
+
+    async def _read(self) -> Any:
+        while True:
+            try:
+                where = pack([self._id, self._position])
+                return unpack(await self._workflow.query(TAPE, where, result_type=RawValue))
+            except (RPCError, WorkflowQueryFailedError):
+                # The workflow's worker may be gone. If the workflow is, this activity is cancelled.
+                activity.logger.debug("The run's tape could not be read", exc_info=True)
+                await asyncio.sleep(1)
+
+    async def send(self, entry: Json) -> None:
+        raw = pack([self._id, entry])
+        if problem := oversize(raw, self.registry):
+            raise UsageError(f"The input of a nested run {problem}")
+        await self._workflow.signal(NEST, raw)
+
+
+class Attempt:
+    """One effect under way. As `user_code`, it sends the runs that code starts to the workflow."""
+
+    def __init__(self, follower: Follower, ticket: Json) -> None:
+        self._follower, self._ticket, self._number = follower, ticket, ticket["effect"]
+        self._replica, self._registry = follower.replica, follower.registry
+        effect = self._replica.open.get(self._number)
+        if effect is None or signature(effect) != ticket["is"]:
+            raise out_of_step(f"it has {effect and signature(effect)} for {ticket['is']}")
+        self._effect, self.name = effect, effect.name
+        self._loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
+        self._context: Any = None
+        self._asked: list[str] = []
+        self._unanswered = self._children = 0
+        self._errors: dict[int, int] = {}
+
+    async def perform(self) -> RawValue:
+        effect = self._effect
+        outcome = Cut.SKIPPED if unwanted(effect) else await self._outcome()
+        asked = {"asked": self._asked, "unanswered": self._unanswered} if self._asked else {}
+        if isinstance(outcome, Raised) and id(outcome.error) in self._errors:
+            return pack({"rises": self._errors[id(outcome.error)], **asked})
+        try:
+            guarded = isinstance(effect, RunTool) and effect.tool.guards.output
+            if guarded and isinstance(outcome, Returned):  # They must see it as it was returned.
+                dump_value(outcome.value, effect.returns, True)
+            raw = pack({**record_of(effect, outcome), **asked})
+            problem = oversize(raw, self._registry)
+        except Unstorable as error:
+            problem = f"cannot be stored: {error}."
+        if problem:
+            failure = CheckpointError(f"The result of {self.name} {problem}")
+            return pack(record_of(effect, Raised(failure)))
+        return raw
+
+    async def _outcome(self) -> Outcome:
+        effect, limit = self._effect, asyncio.timeout(self._effect.timeout)
+        try:
+            async with limit:
+                if isinstance(effect, CallModel):
+                    # The workflow's reservation sets the cap, whatever this replica worked out.
+                    request = replace(effect.request, max_output_tokens=self._ticket["cap"])
+                    return Returned(await effect.llm.acomplete(request))
+                assert isinstance(effect, RunCode)
+                return Returned(await self._call(effect))
+        except (Exception, Paused, asyncio.CancelledError, BaseExceptionGroup) as error:
+            if limit.expired():
+                return Cut.TIMED_OUT
+            if activity.is_cancelled():
+                raise asyncio.CancelledError from None
+            return Raised(error)
+
+    async def _call(self, effect: RunCode) -> Any:
+        callback, ctx = effect.callback, effect.frame.context()
+        if callback.takes_ctx:
+            prepare, given = self._registry.worker_context, _own(ctx.context)
+            self._context = prepare(given) if prepare else given
+            ctx = replace(ctx, context=self._context, outputs=_own(ctx.outputs), _ask=self._ask)
+        named = _own(effect.arguments) if isinstance(effect, RunTool) else {}
+        call = partial(callback.fn, *callback.arguments(lambda: ctx, _own(effect.value)), **named)
+        token = user_code.set(self)
+        try:
+            if callback.is_async:
+                return await call()
+            done = await in_asyncio_thread(call)
+            if isinstance(done, Raised):
+                raise done.error
+            return await done.value if inspect.isawaitable(done.value) else done.value
+        finally:
+            user_code.reset(token)
+
+    def _ask(self, question: str) -> Any:
+        self._asked.append(question)
+        try:
+            return _own(self._replica.ask(self._number, question))
+        except Paused:
+            self._unanswered += 1
+            raise
+
+    async def execute(self, launch: Launch) -> RunResult[Any]:
+        """What `Runner` calls, from the worker's loop or from a sync function's own."""
+        options = launch.options
+        own = (launch.checkpointer, launch.on_event, options.override, launch.answers)
+        if any(each is not None for each in own):
+            raise UsageError(
+                f"A run inside {self.name} is performed by the workflow. It takes no checkpointer, "
+                "on_event or llm, and is not resumed by itself."
+            )
+        if options.context is self._context:
+            options = replace(options, context=None)
+        call = self._registry.dump_call(launch.target, launch.prompt, options)
+        nested = asyncio.run_coroutine_threadsafe(self._nest(call), self._loop)
+        result = await asyncio.wrap_future(nested)
+        if result.status == "paused":
+            raise Paused
+        if result.status == "cancelled" and self._effect.frame.stopping:
+            raise RunCancelled(f"The run around {self.name} is stopping.")
+        return result
+
+    async def _nest(self, call: Json) -> RunResult[Any]:
+        user_code.set(None)
+        self._children = child = self._children + 1
+        entry, delay = {"effect": self._number, "child": child}, 0.02
+        try:
+            await self._follower.send({"t": "nest", "call": call, **entry})
+            # Not an update: only ten may be in flight, so nested runs could block each other.
+            while not (result := self._result_of(child)):
+                await asyncio.sleep(delay)
+                await self._follower.catch_up()
+                delay = min(delay * 1.3, 1)
+        except asyncio.CancelledError:
+            await self._follower.send({"t": "drop", **entry})
+            raise
+        if result.error:
+            self._errors[id(result.error)] = child
+        return result
+
+    def _result_of(self, child: int) -> RunResult[Any] | None:
+        if self._number not in self._replica.open:
+            raise UsageError(f"{self.name} has returned or timed out, so its runs have ended.")
+        run = self._replica.children.get(self._number, {}).get(child)
+        if isinstance(run, HaltwiseError):
+            raise run
+        if run is None or run.running:
+            return None
+        # The code unwinds for a pause only when none of the runs that it started can go on.
+        busy = run.interrupts and any(each.running for each in self._replica.runs_of(self._number))
+        return None if busy else run.result
+
+
+class Performer:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._followers: OrderedDict[tuple[str | None, str], Follower] = OrderedDict()
+
+    @activity.defn(name=EFFECT)
+    async def perform(self, raw: RawValue) -> RawValue:
+        ticket, beating = unpack(raw), asyncio.create_task(self._beat())
+        try:
+            try:
+                follower = self._follower(ticket["run"])
+                await follower.catch_up()
+                attempt = Attempt(follower, ticket)
+            except asyncio.CancelledError:  # Nothing has begun, so nothing is unknown or owed.
+                return pack({"cut": Cut.SKIPPED.value})
+            except CheckpointError as error:
+                return pack({"refused": str(error)})
+            return await attempt.perform()
+        finally:
+            beating.cancel()
+
+    def _follower(self, run_id: str) -> Follower:
+        key = (activity.info().workflow_run_id, run_id)
+        follower = self._followers.pop(key, None) or Follower(self._registry, run_id)
+        self._followers[key] = follower
+        if len(self._followers) > _KEPT:
+            self._followers.popitem(last=False)
+        return follower
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(self._registry.limits.heartbeat / 5)
+            activity.heartbeat()
+
+
+def out_of_step(problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"A worker cannot follow the workflow's run ({problem}). Give every worker of the task "
+        "queue the same definitions, and keep `when`, selectors and node inputs deterministic."
+    )
+
+
+def oversize(raw: RawValue, registry: Registry) -> str | None:
+    size, most = len(raw.payload.data), registry.limits.payload_bytes
+    if size <= most:
+        return None
+    return f"takes {size:,} bytes, and a payload holds {most:,}. Pass a reference to it instead."
+
+
+def _own(value: Any) -> Any:
+    """A copy for the user's code, which may change it: the replica must stay as the others are."""
+    if isinstance(value, str | BaseException):
+        return value
+    return deepcopy(dict(value) if isinstance(value, MappingProxyType) else value)

@@ -1,0 +1,144 @@
+"""A run as a function of its tape: the list of all that has happened to it.
+
+The workflow writes the tape. An activity is sent only the number of an effect, and its worker
+reads the tape by query into a replica of its own. The core is pure, so that replica has the same
+effect, with its request or its typed arguments. Thus no input is ever in Temporal's history, which
+holds each outcome once and grows linearly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import astuple
+from typing import Any
+
+from haltwise.budgets.errors import HaltwiseError, UsageError
+from haltwise.budgets.usage import TokenUsage
+from haltwise.engine.codec import Json, load_error
+from haltwise.engine.effects import CallModel, Effect, Outcome, Raised, Returned, RunGuardrail
+from haltwise.engine.interrupts import Paused
+from haltwise.engine.records import dump_outcome, load_outcome
+from haltwise.engine.run import Run
+from haltwise.states.errors import ToolRetry
+from haltwise.temporal.registry import Registry
+from haltwise.temporal.wire import load_answers
+
+
+class Replica:
+    """
+    Attributes:
+        open: The effects that have no outcome yet, by number.
+        issued: How many effects there have been.
+        children: For each open effect, the runs that its code started, or why it could not.
+    """
+
+    def __init__(self, registry: Registry, start: Json) -> None:
+        self._registry = registry
+        self.open: dict[int, Effect] = {}
+        self.children: dict[int, dict[int, Run[Any] | HaltwiseError]] = {}
+        self._asked: dict[int, list[str]] = {}
+        self.issued = 0
+        target, prompt, options = registry.load_call(start)
+        self.run: Run[Any]
+        if start["resume"]:
+            del options["max_turns"], options["budget"]
+            self.run = Run.load(target, start["resume"], **options)
+            # A run is handed over only when none of these has been sent to a worker.
+            self._number(self.run.under_way)
+        else:
+            self.run = Run(target, prompt, after=start["after"], run_id=start["run"], **options)
+        self._number(self.run.effects())
+
+    def apply(self, entry: Json) -> None:
+        run = self.run
+        run.tick(entry["at"])
+        match entry["t"]:
+            case "outcome":
+                self._feed(entry["effect"], entry)
+            case "answer":
+                run.answer(load_answers(entry["answers"]))
+            case "cancel":
+                run.cancel()
+            case "fail":
+                error: Any = load_error(entry["error"])
+                run.fail(error)
+            case "nest":
+                self._nest(entry)
+            case "drop":
+                child = self.children.get(entry["effect"], {}).get(entry["child"])
+                if isinstance(child, Run):
+                    child.cancel()
+        self._number(run.effects())
+        for host in self.children:
+            for child in self.runs_of(host):
+                self._number(child.effects())
+
+    def _number(self, effects: Sequence[Effect]) -> None:
+        self.open.update(enumerate(effects, self.issued))
+        self.issued += len(effects)
+
+    def _feed(self, number: int, record: Json) -> None:
+        self.ask_again(number, record.get("asked", ()))
+        self._asked.pop(number, None)
+        effect, children = self.open.pop(number), self.children.pop(number, {})
+        outcome: Outcome
+        if "rises" in record:  # The very object, so that the resolver counts it once.
+            child: Any = children[record["rises"]]
+            outcome = Raised(child.result.error)
+        else:
+            used = TokenUsage(*record["used"]) if "used" in record else None
+            outcome = load_outcome(effect, record, used)
+        self.run.feed(effect, outcome)
+
+    def _nest(self, entry: Json) -> None:
+        host: Any = self.open[entry["effect"]]
+        target, prompt, options = self._registry.load_call(entry["call"])
+        child: Run[Any] | HaltwiseError
+        try:
+            child = self.run.nest(host, target, prompt, **options)
+        except HaltwiseError as error:
+            child = error
+        self.children.setdefault(entry["effect"], {})[entry["child"]] = child
+
+    def runs_of(self, host: int) -> list[Run[Any]]:
+        return [each for each in self.children.get(host, {}).values() if isinstance(each, Run)]
+
+    def ask(self, number: int, question: str) -> Any:
+        """`ctx.ask`. Other replicas hear of the question with the effect's outcome."""
+        if number not in self.open:
+            raise UsageError("ctx.ask was called after its tool or node had ended.")
+        self._asked.setdefault(number, []).append(question)
+        return self.open[number].frame.context().ask(question)
+
+    def ask_again(self, number: int, questions: Sequence[str]) -> int:
+        """Ask what the effect's code asked elsewhere. Gives how many have no answer."""
+        unanswered = 0
+        for question in questions[len(self._asked.get(number, ())) :]:
+            try:
+                with suppress(ToolRetry, UsageError):
+                    self.ask(number, question)
+            except Paused:
+                unanswered += 1
+        return unanswered
+
+
+def record_of(effect: Effect, outcome: Outcome) -> Json:
+    """An outcome as the tape holds it. Raises `Unstorable`."""
+    if not isinstance(effect, CallModel):
+        return dump_outcome(effect, outcome)
+    outcome = effect.vet(outcome)
+    record = dump_outcome(effect, outcome)
+    if isinstance(outcome, Returned) and outcome.value.usage:
+        record["used"] = astuple(outcome.value.usage)
+    return record
+
+
+def unwanted(effect: Effect) -> bool:
+    """Whether it must not begin after all. A stopping run still wants its verdicts."""
+    return effect.cancelled or bool(effect.frame.stopping and not isinstance(effect, RunGuardrail))
+
+
+def signature(effect: Effect) -> str:
+    """Two replicas that agree on this for a number mean the same effect."""
+    return f"{effect.id} {'/'.join(effect.path)} {effect.name}"
