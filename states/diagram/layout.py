@@ -3,7 +3,7 @@
 Boxes stand in the even layers. A link has a slot of its own in each layer that it passes, the
 first as large as its label, so no link crosses a box or a label. A link that would pass more than
 `MAX_SPAN` rows of boxes ends in a stub that names its target. That keeps both the picture and the
-work in proportion to the table.
+work in proportion to the table. Sums use `fsum`, so every Python gives the same picture.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from math import inf
+from math import fsum, inf
 from typing import NamedTuple
 
 MAX_SPAN = 8
@@ -143,7 +143,7 @@ def _order(layers: list[list[Slot]]) -> None:
         for layer in layers if down else reversed(layers):
             for slot in layer:
                 if near := slot.above if down else slot.below:
-                    slot.x = sum(each.x for each in near) / len(near)
+                    slot.x = fsum(each.x for each in near) / len(near)
             layer.sort(key=lambda slot: slot.x)
             for at, slot in enumerate(layer):
                 slot.x = at - (len(layer) - 1) / 2
@@ -208,7 +208,7 @@ def _straighten(layers: Sequence[Sequence[Slot]]) -> None:
             if len(slot.below) != 1 or len(slot.below[0].above) != 1:
                 break
             slot = slot.below[0]
-        x = min(max(sum(each.x for each in run) / len(run), low), high)
+        x = min(max(fsum(each.x for each in run) / len(run), low), high)
         for each in run:
             each.x = x
         done.update(run)

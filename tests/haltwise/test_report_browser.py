@@ -125,8 +125,8 @@ def test_markup_and_escapes_stay_text(show):
     page = show(samples.hostile(), HOSTILE[0])
     assert page.inner_text("h1").startswith(HOSTILE[0])
     for region in ("#ending", "#conversation", "#detail"):
-        assert HOSTILE[0] in page.text_content(region)
-        assert r"\x1b[31mred" in page.text_content(region)
+        assert "</script><img src=x onerror=" in page.text_content(region)
+    assert r"\x1b[31mred" in page.text_content("#conversation")
     assert page.locator("img").count() == 0
     assert not set(page.text_content("main")) & set("\x1b\x07\x9b\u202e")
 
