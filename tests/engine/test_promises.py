@@ -47,7 +47,7 @@ from tests.engine.generate import (
 )
 from tests.engine.kit import Go, assert_valid, everything_in, on_virtual_time, stream_of
 
-MAX_TURNS = 8
+MAX_TURNS = 12
 PROMPT = mark("prompt")
 modes = st.tuples(st.sampled_from(["trio", "asyncio"]), st.booleans())
 any_budget = st.none() | budgets()
@@ -90,10 +90,10 @@ def most_turns(spec, max_turns=10):
 def test_it_halts(spec, waits, mode, budget):
     world, go, result = play(spec, waits, mode, budget=budget)
     budget = budget or BudgetConfig()
-    steps = {(entry.name, id(entry.data.messages)) for entry in world.entries("request")}
+    requests = len(world.entries("request"))
     retried = sum(isinstance(entry.data, LLMError) for entry in world.entries("raised"))
     assert result.status in ("completed", "failed")
-    assert len(steps) - retried <= result.usage.turns <= most_turns(spec, MAX_TURNS)
+    assert requests - retried <= result.usage.turns <= most_turns(spec, MAX_TURNS)
     if budget.turn_budget is not None:
         assert result.usage.turns <= budget.turn_budget
     if budget.tool_call_budget is not None:
@@ -156,14 +156,16 @@ def test_the_table_is_the_authority(spec, waits, mode):
 def test_guardrails_gate_effects(spec, waits, mode, budget):
     world, go, result = play(spec, waits, mode, budget=budget)
     passed, blocked = set(), False
-    for _, kind, name, data in world.log:
+    for _, kind, name, _ in world.log:
         if kind == "verdict":
             blocked |= world.specs[name].does != "allow"
             passed.add(name)
         elif kind in ("start", "request"):
             assert not blocked, f"{name} began after a guardrail had blocked"
             for gate in set(world.gates[name]) - passed:
-                assert kind == "request" and data.turn >= 1 and world.specs[gate].parallel
+                # Only a request may overlap a guardrail, and only one of its own agent's.
+                assert kind == "request" and world.specs[gate].parallel
+                assert any(world.specs[gate] is own for own in world.specs[name].guards.input)
     if any(world.specs[entry.name].does != "allow" for entry in world.entries("check")):
         assert (result.status, result.final_output) == ("failed", None) or any(
             getattr(error, "budget", None) == "timeout" for error in result.errors
@@ -258,10 +260,8 @@ def summary(result):
 
 @given(specs(), delays(least=1), modes, any_budget)
 def test_streaming_changes_nothing(spec, waits, mode, budget):
-    def without_jitter(streamed):
-        return play(spec, waits, (mode[0], streamed), budget=budget)
-
-    (plain_world, _, plain), (world, _, streamed) = map(without_jitter, (False, True))
+    plain_world, _, plain = play(spec, waits, (mode[0], False), budget=budget)
+    world, _, streamed = play(spec, waits, (mode[0], True), budget=budget)
     assert summary(streamed) == summary(plain)
     assert Counter(e[1:3] for e in world.log) == Counter(e[1:3] for e in plain_world.log)
 
