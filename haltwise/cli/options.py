@@ -37,6 +37,10 @@ limits = _together(
     click.option("--repeat-budget", type=int, metavar="N", help="Repeats of a call and result."),
 )
 
+llm = click.option(
+    "--llm", metavar="MODEL", help="In place of every model: local, PROVIDER:MODEL or FILE.py:NAME."
+)
+
 context = click.option(
     "--context",
     metavar="NAME",
@@ -59,11 +63,7 @@ rules = click.option(
 )
 
 session = _together(
-    click.option(
-        "--llm",
-        metavar="MODEL",
-        help="Stands in for every model: local, PROVIDER:MODEL or FILE.py:NAME.",
-    ),
+    llm,
     context,
     db,
     click.option(

@@ -16,7 +16,7 @@ from haltwise.providers.names import resolve_llm
 from haltwise.spec import load_all
 from haltwise.spec.choice import choose
 from haltwise.spec.code import attribute, import_code, missing
-from haltwise.states.check.rules import Rule
+from haltwise.states.check.rules import Rule, bind
 from haltwise.states.definition import Definition
 
 SUFFIXES = (".py", ".yaml", ".yml", ".json")
@@ -53,7 +53,7 @@ class Target:
             found[name] = attribute(module, name)
             if not isinstance(found[name], Definition):
                 kind = type(found[name]).__name__
-                raise UsageError(f"{given} is a {kind}, not an agent, graph or swarm.")
+                raise UsageError(f"{given} is of type {kind}, not an agent, graph or swarm.")
         return cls(given, choose(found, name, file), module)
 
     def lookup(self, reference: str) -> Any:
@@ -72,7 +72,7 @@ class Target:
             return None if name is None else resolve_llm(name)
         model = self.lookup(name)
         if not isinstance(model, LLM):
-            raise UsageError(f"--llm {name} is a {type(model).__name__}, not an LLM.")
+            raise UsageError(f"--llm {name} is of type {type(model).__name__}, not an LLM.")
         return model
 
     def rules(self, reference: str | None) -> Sequence[Rule]:
@@ -86,6 +86,12 @@ class Target:
                 f"{reference or 'rules'} must be a list of rules, such as [before(a, b)]. "
                 "--rules NAME names another list."
             )
+        try:
+            bind(self.definition, found)
+        except UsageError as error:
+            raise UsageError(
+                f"{error}\nFor several definitions, write rules = {{definition: [...], ...}}."
+            ) from None
         return found
 
 

@@ -143,7 +143,7 @@ class Builder:
     def _an_agent(self, value: Value) -> Agent[Any]:
         found = self._runnable(value)
         if not isinstance(found, Agent):
-            raise value.error(f"{value.data!r} is a {type(found).__name__}, not an agent.")
+            raise value.error(f"{value.data!r} is of type {type(found).__name__}, not an agent.")
         return found
 
     def _is_agent(self, name: str) -> bool:
@@ -152,7 +152,7 @@ class Builder:
     def _function(self, value: Value) -> Any:
         found = self._find(value)
         if not callable(found):
-            raise value.error(f"{value.data!r} is a {type(found).__name__}, not a function.")
+            raise value.error(f"{value.data!r} is of type {type(found).__name__}, not a function.")
         return found
 
     def _or_function(self, value: Value) -> Any:
@@ -163,7 +163,7 @@ class Builder:
         found = self._find(value)
         is_alias = type(found).__module__ in ("types", "typing", "typing_extensions")
         if not (is_alias or isinstance(found, type)):
-            raise value.error(f"{value.data!r} is a {type(found).__name__}, not a type.")
+            raise value.error(f"{value.data!r} is of type {type(found).__name__}, not a type.")
         return found
 
     def _text(self, value: Value) -> Any:
@@ -262,9 +262,15 @@ class Builder:
                 return self._handoff(to)
             if name is None:
                 raise to.error("A graph's row goes to a node's name or DONE.")
-            if name not in places and name.upper() == DONE.name != name:
-                raise to.error(f"There is no {name!r} here. Did you mean DONE?")
-            return DONE if name == DONE.name else name
+            if name in places or name == DONE.name:
+                return name if name in places else DONE
+            agents = filter(self._is_agent, self._declared) if handoffs else ()
+            hint = (
+                "Did you mean DONE?"
+                if name.upper() == DONE.name
+                else suggest(name, [*places, *agents])
+            )
+            raise to.error(f"{name!r} is not a {'state' if handoffs else 'node'}. {hint}")
 
         rows = []
         for line in owner.data["table"].data if "table" in owner.fields else ():

@@ -13,10 +13,12 @@ from haltwise.spec.code import attribute, explain, identifier, import_code, publ
 from haltwise.spec.document import Value
 from haltwise.spec.errors import SpecError
 from haltwise.states.names import suggest
+from haltwise.states.row import Row, Signal
 
 T = TypeVar("T")
 Reader = Callable[[Value], Any]
 
+_MAX_NAMES = 8
 _BUILT_IN = {kind.__name__: kind for kind in (str, int, float, bool, list, dict)}
 
 
@@ -40,7 +42,7 @@ def each(read: Reader = Value.plain) -> Reader:
 
 
 @contextmanager
-def blame(value: Value, rows: Sequence[tuple[object, Value]] = ()) -> Iterator[None]:
+def blame(value: Value, rows: Sequence[tuple[Row, Value]] = ()) -> Iterator[None]:
     """Report what the block raises at the part of `value` that the message speaks of."""
     try:
         yield
@@ -48,20 +50,29 @@ def blame(value: Value, rows: Sequence[tuple[object, Value]] = ()) -> Iterator[N
         raise
     except Exception as error:  # A reference can hand the API any object at all.
         message = str(error) if isinstance(error, UsageError) else explain(error)
-        value = next((place for row, place in rows if f"{row!r}: " in message), value)
+        for row, place in rows:
+            if f"{row!r}: " in message:
+                value, event = place, place.data["on"].data.upper()
+                if f"{row.on!r} is not a tool" in message and event in Signal.__members__:
+                    message += f" For the event, write {event}."
+                break
         raise _named(value, message).error(message) from error
 
 
 def _named(value: Value, message: str) -> Value:
-    problem = re.split(r" Did you mean | Known: |\n", message)[0]
+    """Where the last of the names that it quotes stands, inside the one before if it can be."""
+    problem, best = re.split(r" Did you mean | Known: |\n", message)[0], value
+    for name in re.findall(r"'([^']*)'", problem)[:_MAX_NAMES]:
+        best = _find(best, name) or _find(value, name) or best
+    words = set(re.findall(r"\w+", problem)) if best is value else set()
+    return next((found for key, found in value.fields.items() if key in words), best)
+
+
+def _find(value: Value, name: str) -> Value | None:
     inside = list(value.walk())
-    for name in reversed(re.findall(r"'([^']*)'", problem)):
-        declared = [found for key, found in inside if key == name]
-        used = [found for _, found in inside if found.data == name]
-        if declared or used:
-            return declared[0] if declared else used[-1]
-    words = set(re.findall(r"\w+", problem))
-    return next((found for key, found in value.fields.items() if key in words), value)
+    declared = [found for key, found in inside if key == name]
+    used = [found for _, found in reversed(inside) if found.data == name]
+    return next(iter(declared or used), None)
 
 
 class References:

@@ -40,7 +40,7 @@ def llm(value: Value, find: References) -> LLM:
     if "object" in given:
         found = find(given["object"])
         if not isinstance(found, LLM):
-            raise given["object"].error(f"This is a {type(found).__name__}, not an LLM.")
+            raise given["object"].error(f"This is of type {type(found).__name__}, not an LLM.")
         return found
     if "fallback" in given:
         models = [llm(one, find) for one in given["fallback"].data]
