@@ -25,19 +25,26 @@ def require_count(name: str, value: object, least: int = 1, *, optional: bool = 
         raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-def require_amount(name: str, value: object, *, zero: bool = False) -> None:
+def require_type(name: str, value: object, kind: type, *, optional: bool = True) -> None:
+    if not (isinstance(value, kind) or (optional and value is None)):
+        raise UsageError(f"{name} takes a {kind.__name__}, not {value!r:.80}.")
+
+
+def require_amount(name: str, value: object, *, zero: bool = False, money: bool = False) -> None:
     """Refuse anything but None or a finite number above zero (or zero itself, if `zero`)."""
     if value is None:
         return
     if (
         not isinstance(value, int | float | Decimal)
         or isinstance(value, bool)
+        or (isinstance(value, Decimal) and not money)
         or not math.isfinite(value)
         or value < 0
         or (value == 0 and not zero)
     ):
+        kind = "number" if money else "number (int or float)"
         least = "of at least 0" if zero else "above 0"
-        raise UsageError(f"{name} must be a finite number {least}, not {value!r}.")
+        raise UsageError(f"{name} must be a finite {kind} {least}, not {value!r}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +68,7 @@ class BudgetConfig:
     repeat_budget: int | None = None
 
     def __post_init__(self) -> None:
-        require_amount("cost_budget", self.cost_budget, zero=True)
+        require_amount("cost_budget", self.cost_budget, zero=True, money=True)
         require_count("token_budget", self.token_budget, 0)
         require_count("turn_budget", self.turn_budget, 0)
         require_count("tool_call_budget", self.tool_call_budget, 0)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 from haltwise.budgets.config import require_amount, require_count
+from haltwise.budgets.errors import UsageError
 from haltwise.budgets.money import to_atto
 from haltwise.budgets.usage import TokenUsage
 
@@ -34,7 +35,9 @@ class Price:
 
     def __post_init__(self) -> None:
         for name in ("input", "output", "cached_input", "cache_write", "per_request"):
-            require_amount(f"Price.{name}", getattr(self, name), zero=True)
+            require_amount(f"Price.{name}", getattr(self, name), zero=True, money=True)
+        if None in (self.input, self.output, self.per_request):
+            raise UsageError("Price.input, output and per_request must be numbers, not None.")
         for start, _ in self.tiers:
             require_count("A price tier's start", start, 0, optional=False)
         given = (self.input, self.cached_input, self.cache_write, self.output)

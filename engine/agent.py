@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from haltwise.budgets.errors import MaxTurnsExceeded, RunError, describe
+from haltwise.budgets.errors import MaxTurnsExceeded, RunError
 from haltwise.budgets.ledger import Limit
 from haltwise.engine.batch import Batch
 from haltwise.engine.content import shown
@@ -34,7 +34,7 @@ from haltwise.providers.llm import LLMRequest, LLMResponse
 from haltwise.providers.phrases import Phrases
 from haltwise.providers.tokens import message_bound
 from haltwise.states.agent import Agent, Handoff
-from haltwise.states.errors import CallbackError, HandoffError
+from haltwise.states.errors import HandoffError
 from haltwise.states.guardrail import Guardrail, Prompt
 from haltwise.states.plan import Plan
 from haltwise.states.run_table import place, split
@@ -153,7 +153,9 @@ class AgentMachine(Machine):
             self.next_turn("passed")
         elif self.step:
             self.step.release_text()
-            if held:
+            if held and held[0].text is WITHHELD:  # A replay has no reply to go on from.
+                self._send()
+            elif held:
                 self.replied(held[0])
 
     # llm_step
@@ -181,7 +183,13 @@ class AgentMachine(Machine):
         if not messages or isinstance(messages[-1], AssistantMessage):
             self._say(UserMessage(self.phrases.go_on))
         self.turn += 1
-        ModelStep(self, self.episode.model(self.stage)).send()
+        self._send()
+
+    def _send(self) -> None:
+        model: Any = self.stage.llm
+        if override := self.episode.options.override:
+            model = self.attempt("llm", override, model)
+        ModelStep(self, model).send()
 
     def request(self) -> LLMRequest:
         stage, dialogue = self.stage, self.dialogue
@@ -228,17 +236,11 @@ class AgentMachine(Machine):
         shape, problem = self.stage.output, self.phrases.call_a_tool
         if self.stage.can_reply:
             try:
-                value = (
-                    shape.parse(message.text)
-                    if shape and message.text is not WITHHELD
-                    else message.text
-                )
+                value = message.text
+                if shape and value is not WITHHELD:
+                    value = self.attempt("output_type", shape.parse, value)
             except Invalid as invalid:
                 problem = self.phrases.bad_output.format(problem=invalid)
-            except Exception as error:
-                raise CallbackError(
-                    f"The output type's validator raised {describe(error)}"
-                ) from error
             else:
                 if edge := self.move("reply", value):
                     self._follow(edge, value, message)
@@ -297,7 +299,7 @@ class AgentMachine(Machine):
 
     def notice_pause(self, idle: bool) -> None:
         event = "ask" if idle else "answer"
-        if event in self.table.triggers[self.state] and not (idle and self.stopping):
+        if event in self.table.triggers[self.state] and not self.stopping:
             self.fire(event)
 
     # handoff

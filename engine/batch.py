@@ -91,7 +91,7 @@ class Batch:
     def _transfer(self, at: int, handoff: Handoff) -> bool:
         machine, text = self._machine, self.calls[at].arguments.strip() or "{}"
         try:
-            payload = handoff.payload.parse(text) if handoff.payload else None
+            payload = handoff.payload and machine.attempt("input_type", handoff.payload.parse, text)
         except Invalid as problem:
             self.put(at, "invalid", machine.phrases.bad_arguments.format(problem=problem))
             return False

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import RunError, UsageError, describe
 from haltwise.budgets.ledger import Scope
+from haltwise.engine.codec import dump_error, load_error
 from haltwise.engine.content import digest
 from haltwise.engine.effects import (
     Ask,
@@ -27,7 +28,7 @@ from haltwise.engine.effects import (
 )
 from haltwise.engine.frame import Frame
 from haltwise.engine.interrupts import Answer, Approve, Decision, Interrupt, Paused, Reject
-from haltwise.engine.resolver import Cause
+from haltwise.engine.resolver import ranked
 from haltwise.states.errors import CheckpointError, RunCancelled, ToolRetry
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class Guests:
     Attributes:
         records: Journal records of episodes that the code has not started again yet.
         decisions: The answers to the interrupts that it unwound for.
-        seen: How often each episode or question has come up since the code was last entered.
+        joined: The episodes that the code has started since it was last entered.
+        seen: How often each episode or question has come up since then.
     """
 
     def __init__(self) -> None:
@@ -48,7 +50,12 @@ class Guests:
         self.records: dict[str, list[dict[str, Any]]] = {}
         self.decisions: dict[str, Decision] = {}
         self.asks: dict[str, Ask] = {}
+        self.errors: list[RunError] = []
+        self.forget_entry()
+
+    def forget_entry(self) -> None:
         self.questions: list[Interrupt] = []
+        self.joined: list[str] = []
         self.seen: Counter[str] = Counter()
 
     def name(self, digest: str) -> str:
@@ -62,7 +69,6 @@ class Call(Frame):
     entries = 0
     idempotent = False
     name: str
-    arguments: Any = None
     effect: RunCode | None = None
 
     def make_effect(self) -> RunCode:
@@ -83,8 +89,7 @@ class Call(Frame):
 
     def blame(self, raised: BaseException) -> RunError:
         """The error of a run that the code started rises unwrapped."""
-        while isinstance(raised, BaseExceptionGroup) and len(raised.exceptions) == 1:
-            raised = raised.exceptions[0]
+        raised = _unwrapped(raised)
         if isinstance(raised, RunError) and (self.hosting or isinstance(raised, CheckpointError)):
             return raised
         error = self.wrap(f"raised {describe(raised)}")
@@ -107,6 +112,7 @@ class Call(Frame):
             return
         if self.hosting:
             self._keep_asks(())
+            self._record_errors(outcome)
         if isinstance(outcome, Returned):
             self.returned(outcome.value)
         elif isinstance(outcome, Raised):
@@ -116,11 +122,19 @@ class Call(Frame):
             self.cut_off(outcome)
         elif outcome is Cut.LOST and self.idempotent:
             self.enter()
-        elif not self.idempotent and self.core.durable and effect:
-            fields = {"kind": "unknown", "tool": self.name, "arguments": self.arguments}
-            self.ask(self._resolved, effect.returns, **fields)
         else:
-            self.cut_off(outcome)
+            self.unsure(outcome, effect.returns if effect else Any)
+
+    def unsure(self, how: Cut, returns: Any) -> None:
+        """It may have had its effect. Where the run can wait, a human decides."""
+        if self.core.durable and not self.idempotent:
+            arguments = self.shown_arguments()
+            self.ask(self._resolved, returns, kind="unknown", tool=self.name, arguments=arguments)
+        else:
+            self.cut_off(how)
+
+    def shown_arguments(self) -> dict[str, Any] | None:
+        return None
 
     def _resolved(self, outcome: Outcome) -> None:
         decision = outcome.value if isinstance(outcome, Returned) else None
@@ -167,7 +181,8 @@ class Call(Frame):
                 self.core.post(partial(episode.cancel, hard=hard))
 
     def finish(self) -> None:
-        self.episode.calls.pop(self.key, None)
+        if not self.hosting:  # The records of its runs can come after its own end.
+            self.episode.calls.pop(self.key, None)
         super().finish()
 
     def conclude(self, effect: Effect, outcome: Outcome) -> Outcome:
@@ -178,20 +193,28 @@ class Call(Frame):
         for episode in guests.episodes.values():
             if episode.dropped:
                 episode.kill()
-        waiting = [episode for episode in guests.episodes.values() if not episode.machine.finished]
-        pauses = isinstance(outcome, Returned | Raised) and not any(e.busy for e in waiting)
-        interrupts = [*guests.questions, *(i for e in waiting for i in e.interrupts)]
-        guests.questions = []
-        guests.seen.clear()
-        if pauses and interrupts:
+        waiting = [guests.episodes[name] for name in guests.joined]
+        interrupts = [*guests.questions, *(each for e in waiting for each in e.interrupts)]
+        guests.forget_entry()
+        if outcome is Cut.LOST:
+            return outcome  # If the code runs again, it finds its runs as they are.
+        if interrupts and not (isinstance(outcome, Cut) or any(e.busy for e in waiting)):
             return Suspended(tuple(interrupts))
-        for episode in waiting:
-            episode.kill()
         for episode in guests.episodes.values():
-            causes: list[Cause] = [*episode.machine.causes, *episode.handled]
-            self.episode.handled += causes
+            episode.kill()
+            guests.errors += ranked([*episode.machine.causes, *episode.handled])
         guests.episodes.clear()
         return outcome
+
+    def _record_errors(self, outcome: Outcome) -> None:
+        """What its runs raised stays on record, although a replay does not run them again."""
+        risen = [cause.error for frame in self.lineage() for cause in frame.causes]
+        risen += [_unwrapped(outcome.error)] if isinstance(outcome, Raised) else []
+        errors = [error for error in self.guests.errors if error not in risen]
+        self.guests.errors = []
+        stored = self.core.decide("nested", lambda: [*map(dump_error, errors)] or None, rare=True)
+        found: list[Any] = [*map(load_error, stored or ())] if self.core.replaying else errors
+        self.episode.handled += (self.cause(error, at) for at, error in enumerate(found))
 
     def _suspend(self, interrupts: tuple[Interrupt, ...]) -> None:
         if self.stopping:
@@ -222,3 +245,9 @@ class Call(Frame):
             self.guests.decisions[asked] = outcome.value
             if self.effect is None and not self.stopping:
                 self.enter()
+
+
+def _unwrapped(raised: BaseException) -> Any:
+    while isinstance(raised, BaseExceptionGroup) and len(raised.exceptions) == 1:
+        raised = raised.exceptions[0]
+    return raised

@@ -107,6 +107,7 @@ class MemoryCheckpointer(Checkpointer):
         self._lock = threading.Lock()
 
     async def claim(self, thread_id: str) -> Claim:
+        require_thread_id(thread_id)
         with self._lock:
             if thread_id in self._claimed:
                 raise in_use(thread_id)
@@ -114,6 +115,7 @@ class MemoryCheckpointer(Checkpointer):
         return _MemoryClaim(self, thread_id, await self.records(thread_id))
 
     async def records(self, thread_id: str) -> Sequence[str]:
+        require_thread_id(thread_id)
         return list(self._threads.get(thread_id, _Kept()).records)
 
     async def threads(self) -> list[ThreadInfo]:
@@ -125,6 +127,7 @@ class MemoryCheckpointer(Checkpointer):
         return sorted(found, key=lambda info: -info.updated)
 
     async def delete(self, thread_id: str) -> bool:
+        require_thread_id(thread_id)
         with self._lock:
             if thread_id in self._claimed:
                 raise in_use(thread_id)
@@ -132,16 +135,20 @@ class MemoryCheckpointer(Checkpointer):
 
 
 class _MemoryClaim(Claim):
+    _held = True
+
     def __init__(self, store: MemoryCheckpointer, thread_id: str, records: Sequence[str]) -> None:
         self._store, self._thread_id, self.records = store, thread_id, records
 
     async def append(self, position: int, records: Sequence[str], status: ThreadStatus) -> None:
         kept = self._store._threads.get(self._thread_id, _Kept())
-        if len(kept.records) != position:
+        if not self._held or len(kept.records) != position:
             raise moved_on(self._thread_id)
         kept.records += records
         kept.status, kept.updated = status, time.time()
         self._store._threads[self._thread_id] = kept
 
     async def release(self) -> None:
-        self._store._claimed.discard(self._thread_id)
+        if self._held:
+            self._held = False
+            self._store._claimed.discard(self._thread_id)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, astuple
 from functools import lru_cache
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from haltwise.budgets.errors import RunError, UsageError
 from haltwise.budgets.usage import TokenUsage
@@ -30,6 +32,7 @@ from haltwise.states.errors import OutcomeUnknown, RunCancelled, ThreadConflict,
 Json = dict[str, Any]
 
 _SCALARS = (str, int, bool, type(None))
+_MAX_INT_BITS = 14_000
 _PARTS: dict[str, type[Text | Image | Document]] = {
     "text": Text,
     "image": Image,
@@ -69,15 +72,18 @@ def adapter(kind: Any) -> TypeAdapter[Any]:
 
 @lru_cache(maxsize=512)
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    try:
-        return TypeAdapter(kind)
-    except PydanticUserError:
-        return TypeAdapter(Any)
+    # A type that has a config of its own refuses ours.
+    for config in (ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"), None):
+        with suppress(PydanticUserError):
+            return TypeAdapter(kind, config=config)
+    return TypeAdapter(Any)
 
 
 def dump_value(value: Any, kind: Any, exact: bool) -> Json:
     """`kind` is the declared type. An `exact` value must come back equal, or it is refused."""
     if type(value) in _SCALARS:
+        if isinstance(value, int) and value.bit_length() > _MAX_INT_BITS:
+            raise Unstorable("the number has more digits than Python will convert")
         return {"value": value}
     if isinstance(value, str) and not isinstance(kind, type):
         return {"value": str.__str__(value)}
@@ -121,6 +127,19 @@ def plain_copy(value: Any) -> Any:
     except (TypeError, ValueError, RecursionError):
         return None
     return copy if repr(copy) == repr(value) else None
+
+
+def stable(value: Any) -> Any:
+    """For a person to read: JSON values that are the same in every process."""
+    if isinstance(value, BaseModel):  # Defaults, which may be fresh each time, are left out.
+        value = value.model_dump(exclude_unset=True, warnings=False)
+    if isinstance(value, dict):
+        return {str(key): stable(each) for key, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(stable, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [stable(each) for each in value]
+    return to_jsonable_python(value, bytes_mode="base64", fallback=lambda each: type(each).__name__)
 
 
 def validated(value: Any, kind: Any, what: str, storable: bool) -> Any:

@@ -108,7 +108,7 @@ class Core:
             if not queue:
                 break
             frame, method, value = queue.pop(0)
-        if episode.asks:
+        if episode.asks or episode.pausing:
             episode.notice_pauses()
         if self.journal:
             self.journal.close_step()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -88,18 +89,23 @@ class Dialogue:
         Bytes are about five times too many for prose. So after the first request, the bound is
         what that was billed, plus the bytes added since.
         """
-        counted = llm.count_tokens(request)
-        if counted is not None:
-            return counted
-        if request.config.history_window:
-            return request_bound(request)
         preamble = preamble_bound(request.instructions, (*request.tools, request.output))
-        sent = self._billed and fingerprint(llm, request)
-        if not (self._billed and sent and self._billed[0][0] == sent[0]):
-            self._sum += sum(map(message_bound, self.messages[self._summed :]))
-            self._summed = len(self.messages)
-            return preamble + self._sum
-        before, count, used = self._billed
+        billed = self._from_last_bill(llm, request, preamble)
+        if getattr(request.messages, "memo", None) is not self.memo:
+            # A window, which only drops old messages, or a history that has been rewritten since.
+            return min(request_bound(request), billed or sys.maxsize)
+        if billed:
+            return billed
+        self._sum += sum(map(message_bound, self.messages[self._summed :]))
+        self._summed = len(self.messages)
+        return preamble + self._sum
+
+    def _from_last_bill(self, llm: LLM, request: LLMRequest, preamble: int) -> int | None:
+        if self._billed is None:
+            return None
+        (before, count, used), sent = self._billed, fingerprint(llm, request)
+        if before[0] != sent[0]:
+            return None
         added = [message_bound(each) for each in self.messages[count:]]
         # Hidden reasoning can come back as input, and be more tokens than its reply has bytes.
         reply = max([used.output_tokens + MESSAGE_ALLOWANCE, *added[:1]])
@@ -107,7 +113,8 @@ class Dialogue:
 
 
 def fingerprint(llm: LLM, request: LLMRequest) -> list[int]:
-    """Tells whether the model, and the rest of a request but its messages, have changed."""
+    """Tells whether what is counted (model and window), or the preamble, has changed."""
     schemas = [(s.name, schema_bound(s)) for s in (*request.tools, request.output) if s]
+    basis = f"{llm.name}{request.config.history_window}"
     rest = f"{request.instructions}{schemas}{request.must_call}{request.config}"
-    return [zlib.crc32(part.encode(errors="replace")) for part in (llm.name, rest)]
+    return [zlib.crc32(part.encode(errors="replace")) for part in (basis, rest)]

@@ -11,7 +11,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import anyio
@@ -36,6 +36,7 @@ from haltwise.engine.episode import Episode
 from haltwise.engine.interrupts import Paused
 from haltwise.engine.listeners import BUFFER, Listener, Observer
 from haltwise.engine.model_step import ModelStep
+from haltwise.engine.tasks import task_group
 from haltwise.engine.thread import ThreadStatus
 from haltwise.engine.threads import in_anyio_thread, in_asyncio_thread
 from haltwise.providers.llm import user_code
@@ -98,12 +99,10 @@ class Driver:
         episode, lane.idle = lane.episode, anyio.Event()
         self._lanes.append(lane)
         try:
-            async with anyio.create_task_group() as lane.group:
-                await self._work(lane)
+            async with task_group() as lane.group:
+                self._hire(lane)
                 await lane.idle.wait()
                 lane.group.cancel_scope.cancel()  # Only deadlines can be left.
-        except BaseExceptionGroup as group:
-            raise _first(group) from None
         finally:
             self._lanes.remove(lane)
         episode.ready.clear()
@@ -205,6 +204,8 @@ class Driver:
         """Take the step, and then this worker's next effect."""
         self._running.pop(effect, None)
         self.core.step(effect, outcome, self._clock() - self._epoch)
+        for observer in self.observers:
+            observer.on_outcome(effect, outcome)
         self.react(lane)
         return self._take(lane) if take else None
 
@@ -218,9 +219,11 @@ class Driver:
         if not self.core.begin(effect):
             return False
         if self._claim and (journal := self.core.journal):
-            needed = len(journal.records) if effect.gated else journal.storable()
+            if not effect.gated:
+                await self.flush()
+            needed = len(journal.records) if effect.gated else 0
             while self._claim and self._stored < needed:
-                ready = not self._writing and journal.storable() > self._stored
+                ready = not self._writing and journal.storable() > journal.taken
                 await (self.flush() if ready else self.changed())
             await self._backend.checkpoint_if_cancelled()
         return not effect.frame.stopping or isinstance(effect, RunGuardrail | Wait)
@@ -234,7 +237,7 @@ class Driver:
     async def _perform(self, effect: Effect, scope: anyio.CancelScope) -> Outcome:
         if effect.timeout:
             scope.deadline = self._clock() + effect.timeout
-        watching = self._watch(effect) if self.observers else None
+        watching = self.watch(lambda each: each.around(effect)) if self.observers else None
         inside = (
             user_code.set(Inside(self.core, effect, self)) if isinstance(effect, RunCode) else None
         )
@@ -270,10 +273,10 @@ class Driver:
             if effect.timeout and not scope.cancel_called:
                 scope.deadline = math.inf
 
-    def _watch(self, effect: Effect) -> ExitStack:
+    def watch(self, enter: Callable[[Observer], AbstractContextManager[object]]) -> ExitStack:
         stack = ExitStack()
         for observer in self.observers:
-            stack.enter_context(observer.around(effect))
+            stack.enter_context(enter(observer))
         return stack
 
     async def _stream(self, effect: CallModel) -> Any:
@@ -310,11 +313,16 @@ class Driver:
             if not isinstance(error, CheckpointError):
                 error = CheckpointError(f"The store failed with {describe(raised)}")
                 error.__cause__ = raised
-            self._claim = None
-            self.core.root.fail(error)
+            self.give_up(error)
         finally:
             self._writing = False
             self.react()
+
+    def give_up(self, error: CheckpointError) -> None:
+        """Stop the run and store nothing more, so that the thread can be resumed as it stands."""
+        self._claim = None
+        self.core.root.fail(error)
+        self.react()
 
 
 class Inside:
@@ -337,9 +345,3 @@ class Inside:
     def thread(self) -> int | None:
         """The thread of the event loop that serves the run around it."""
         return self.driver.thread if self.driver else None
-
-
-def _first(group: BaseExceptionGroup[BaseException]) -> BaseException:
-    """What escapes a worker is an exit or an interrupt, which callers expect as it is."""
-    error = group.exceptions[0]
-    return _first(error) if isinstance(error, BaseExceptionGroup) else error

@@ -95,6 +95,8 @@ class CallModel(Effect):
     stream: bool
     on_text: Callable[[str], None]
     reservation: Callable[[], Charge]
+    charge: Charge | None = None
+    """What it was charged, once it is settled."""
 
     def vet(self, outcome: Outcome) -> Outcome:
         """Whatever a model did becomes an `LLMResponse` or a `ModelError`."""

@@ -31,8 +31,7 @@ from haltwise.engine.resolver import Cause, ranked
 from haltwise.engine.result import Move, RunResult, transition
 from haltwise.engine.swarm import SwarmMachine
 from haltwise.providers.history import History
-from haltwise.providers.items import Message
-from haltwise.providers.llm import LLM
+from haltwise.providers.items import Message, Text
 from haltwise.states.agent import Agent
 from haltwise.states.callback import Callback
 from haltwise.states.definition import Definition
@@ -40,7 +39,6 @@ from haltwise.states.errors import CheckpointError, ThreadConflict
 from haltwise.states.graph import Graph
 from haltwise.states.guardrail import Prompt
 from haltwise.states.names import suggest
-from haltwise.states.plan import Stage
 from haltwise.states.swarm import Swarm
 from haltwise.states.table import Edge
 
@@ -53,6 +51,7 @@ class Episode:
         key: What the ids of its effects start with.
         ready: Effects that no driver has taken yet.
         busy: Pending effects that will end without a human. At 0 it has ended or paused.
+        pausing: The frames that had an `Ask` under them after the last step.
         handled: Errors that a row, retry, handler or collecting node took.
         calls: With a journal: the calls under way, by key.
         dropped: The code that was awaiting it has been cancelled.
@@ -60,6 +59,8 @@ class Episode:
 
     machine: Machine
     totals: Totals
+    pausing: tuple[Frame, ...] = ()
+    thread_id: str | None = None
     sinks: Sinks = ()
     text_sinks: Sinks = ()
     issued = busy = 0
@@ -78,20 +79,14 @@ class Episode:
         self.core, self.target, self.prompt, self.options = core, target, prompt, options
         self.carry, self.host, self.key = carry, host, key
         self.path: tuple[str, ...] = host.guest_path if host else ()
-        self.scope: Any = host.guest_scope() if host else None
+        self.scope: Any = host.guest_scope() if host else options.parent
         self.pending: dict[str, Effect] = {}
         self.ready: list[Effect] = []
         self.asks: dict[Ask, None] = {}
         self.calls: dict[str, Call] = {}
         self.handled: list[Cause] = []
         self.moves: list[Move] = []
-        spoken = isinstance(prompt, str) or content_items(prompt) is not None
-        if not (spoken or isinstance(target, Graph)):
-            raise UsageError(
-                f"A prompt is a string, or a list of input items such as Text, Image and "
-                f"UserMessage, not {type(prompt).__name__}."
-            )
-        self.messages: Sequence[Message] = messages_of(prompt) if spoken else ()
+        self.messages = spoken(target, prompt)
         options.preflight(target, bool(self.scope and self.scope.priced))
         if host is None:
             core.root = self
@@ -146,10 +141,6 @@ class Episode:
         if self.core.journal:
             self.core.journal.moved(move)
 
-    def model(self, stage: Stage) -> LLM:
-        model: Any = self.options.model(stage.llm)
-        return model  # type: ignore[no-any-return]
-
     def handler(self, key: str) -> Callback:
         return self.options.handlers.get(key, _DECLINE)
 
@@ -158,8 +149,8 @@ class Episode:
 
     def guarded(self, value: Any) -> Any:
         """A graph's input as its guardrails get it."""
-        spoken = isinstance(value, str) or content_items(value) is not None
-        return Prompt.of(messages_of(value)) if spoken else value
+        is_text = isinstance(value, str) or content_items(value)
+        return Prompt.of(messages_of(value)) if is_text else value
 
     def block(self, value: Any) -> None:
         """An input gate has failed. If it was on the user's prompt, results leave that out."""
@@ -175,8 +166,9 @@ class Episode:
             while frame and frame not in above:
                 above[frame] = None
                 frame = frame.parent
-        for frame in above:
-            frame.notice_pause(frame.idle())
+        for frame in dict.fromkeys((*self.pausing, *above)):
+            frame.notice_pause(frame in above and frame.idle())
+        self.pausing = tuple(above)
 
     # What drivers ask of it.
 
@@ -253,7 +245,22 @@ class Episode:
             outputs=dict(view.outputs),
             usage_by={name: Totals(scopes).usage() for name, scopes in machine.accounts.items()},
             stopped_by=view.stopped_by,
+            thread_id=self.thread_id,
             _messages=History(view.messages, {}),
             _moves=self.moves[:],
             _charges=machine.scope.charges[:],
         )
+
+
+def spoken(target: Definition, prompt: Any) -> Sequence[Message]:
+    """A prompt as messages. A graph may take any other value, and then there are none."""
+    if isinstance(prompt, str) or content_items(prompt):
+        return messages_of(prompt)
+    if isinstance(target, Graph):
+        return ()
+    if prompt and isinstance(prompt, list | tuple) and all(isinstance(p, str) for p in prompt):
+        return messages_of([*map(Text, prompt)])
+    raise UsageError(
+        "A prompt is a string, or a list of input items such as Text, Image and UserMessage, "
+        f"not {prompt!r:.80}."
+    )

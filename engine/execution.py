@@ -21,11 +21,12 @@ from haltwise.engine.interrupts import Decision, Paused
 from haltwise.engine.listeners import OBSERVERS, Feed, Immediate, Listener
 from haltwise.engine.options import Options
 from haltwise.engine.result import RunResult
+from haltwise.engine.tasks import task_group
 from haltwise.engine.thread import Thread, summarise
 from haltwise.providers.llm import user_code
 from haltwise.states.callback import is_async
 from haltwise.states.definition import Definition
-from haltwise.states.errors import CallbackError, RunCancelled, ThreadConflict
+from haltwise.states.errors import CallbackError, CheckpointError, RunCancelled, ThreadConflict
 
 
 @dataclass(slots=True)
@@ -131,7 +132,7 @@ class Execution:
                     "This pause has been resumed already. Use the newer result."
                 ) from None
             episode.options = launch.options
-        self.episode = episode
+        self.episode, episode.thread_id = episode, launch.thread_id
         self.driver = driver = Driver(episode.core, self._claim)
         for make in OBSERVERS:
             if observer := make(episode.core.run_id):
@@ -164,13 +165,18 @@ class Execution:
         self.driver = inside.driver or Driver(inside.core)
         self.driver.tick()
         sinks = tuple(each.events for each in self._listeners)
-        self.episode = replay.join(
-            host, launch.target, launch.prompt, launch.options, sinks, self._feed is not None
-        )
+        try:
+            self.episode = replay.join(
+                host, launch.target, launch.prompt, launch.options, sinks, self._feed is not None
+            )
+        except CheckpointError as misfit:
+            self.driver.give_up(misfit)
+            raise
 
     async def run(self) -> RunResult[Any]:
         episode, driver = self.episode, self.driver
         outside = user_code.set(None) if self._inside else None
+        watching = driver.watch(lambda each: each.around_run(episode)) if driver.observers else None
         try:
             await (self._drive_and_pump(self._pump) if self._pump else driver.drive(episode))
             if episode.host:
@@ -189,6 +195,8 @@ class Execution:
                     await driver.flush()
             raise
         finally:
+            if watching:
+                watching.close()
             if outside:
                 user_code.reset(outside)
             for listener in self._listeners:
@@ -212,18 +220,17 @@ class Execution:
                 feed.discard()
                 self._listener_failed(error)
 
-        try:
-            async with anyio.create_task_group() as group:
-                group.start_soon(pump)
-                await self.driver.drive(self.episode)
-                feed.close()
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with task_group() as group:
+            group.start_soon(pump)
+            await self.driver.drive(self.episode)
+            feed.close()
 
     async def _nested_result(self, host: Call) -> RunResult[Any]:
         episode = self.episode
         # The code unwinds for a pause only when none of the runs that it started can go on.
         siblings = host.guests.episodes.values()
+        if not episode.machine.finished:
+            await anyio.lowlevel.checkpoint()  # Those started beside it may not have joined yet.
         while not episode.machine.finished and any(e.busy and not e.dropped for e in siblings):
             await self.driver.changed()
         return episode.result()
@@ -239,7 +246,6 @@ class Execution:
 
     def _label(self, result: RunResult[Any]) -> RunResult[Any]:
         launch, episode = self.launch, self.episode
-        result.thread_id = launch.thread_id
         if result.status == "paused":
             live = [] if launch.checkpointer else [episode]
             result._resume = Pause(

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
-
-from pydantic_core import to_jsonable_python
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from haltwise.budgets.config import BudgetConfig
 from haltwise.budgets.errors import RunError, describe
 from haltwise.budgets.ledger import TIME_LIMITS, Limit, Scope
+from haltwise.engine.content import digest
 from haltwise.engine.effects import Ask, Deadline, Effect, Outcome, RunGuardrail
 from haltwise.engine.events import Event, InterruptEvent
 from haltwise.engine.interrupts import Interrupt
@@ -23,11 +23,13 @@ from haltwise.providers.phrases import PHRASES, Phrases
 from haltwise.states.callback import Callback
 from haltwise.states.context import RunContext
 from haltwise.states.errors import CallbackError
+from haltwise.states.schema import Invalid
 
 if TYPE_CHECKING:
     from haltwise.engine.core import Core
     from haltwise.engine.episode import Episode
 
+T = TypeVar("T")
 Sinks = tuple[deque[Event], ...]
 SOFT, HARD = 1, 2
 
@@ -135,7 +137,7 @@ class Frame:
         scope: Any = self.scope
         for _ in range(limit.depth):
             scope = scope.parent
-        owner, hard = scope.owner, limit.name in TIME_LIMITS
+        owner, hard = scope.owner or self.core.root.machine, limit.name in TIME_LIMITS
         self.fail(scope.error(limit.name, "/".join(owner.path), why), owner=owner, hard=hard)
 
     def halt(self, error: RunError | None, hard: bool) -> None:
@@ -197,10 +199,10 @@ class Frame:
     def ask(self, then: Callable[[Outcome], None], returns: Any = Any, **fields: Any) -> Ask:
         ask = Ask()
         self.core.issue(self, ask, then)
-        fields.setdefault("id", f"{self.core.run_id[:12]}-{ask.id}")
         fields.setdefault("path", self.path)
-        if fields.get("arguments") is not None:
-            fields["arguments"] = to_jsonable_python(fields["arguments"], fallback=repr)
+        # An id is bound to its call, so an answer can never reach other arguments.
+        call = digest(json.dumps([fields.get("tool"), fields.get("arguments")], sort_keys=True))
+        fields.setdefault("id", f"{self.core.run_id[:8]}-{ask.id}-{call[:8]}")
         ask.interrupt, ask.name, ask.returns = (
             Interrupt(**fields),
             fields.get("tool") or "",
@@ -250,13 +252,23 @@ class Frame:
     def consult(
         self, what: object, callback: Callback, value: Any, shape: Callable[[Any], Any]
     ) -> Any:
-        """Call one of the user's pure functions. A failure stops this frame and names `what`."""
-        try:
+        """Call one of the user's pure functions."""
+
+        def call() -> Any:
             result = callback.fn(*callback.arguments(self.context, value))
             if inspect.iscoroutine(result):
                 result.close()
                 raise TypeError("it returned a coroutine, and must decide at once")
             return shape(result)
+
+        return self.attempt(what, call)
+
+    def attempt(self, what: object, call: Callable[..., T], *arguments: Any) -> T:
+        """Call what may reach the user's code. A failure stops this frame and names `what`."""
+        try:
+            return call(*arguments)
+        except (CallbackError, Invalid):
+            raise
         except Exception as error:
             where = "/".join(self.path)
             raise CallbackError(f"{where}: {what} raised {describe(error)}") from error

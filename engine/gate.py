@@ -75,7 +75,11 @@ class Gate:
             return
         guardrail = self._open.pop(place)
         verdict = outcome.value if isinstance(outcome, Returned) else None
-        if not (isinstance(verdict, Verdict) and verdict.allowed is True):
+        if self.hold and frame.core.decide("blind", self._blind, rare=True):
+            message = "A guardrail had blocked this before the run was cut off."
+            self._passed = False
+            frame.fail(GuardrailError(message, guardrail=guardrail.name), self._rank, place)
+        elif not (isinstance(verdict, Verdict) and verdict.allowed is True):
             self._passed = False
             if not (isinstance(outcome, Cut) and outcome is not Cut.TIMED_OUT and frame.stopping):
                 frame.fail(self._error(guardrail, outcome), self._rank, place)
@@ -90,6 +94,9 @@ class Gate:
         if self.hold:
             self.hold.release(redact=blocked)
         self._then(self._passed)
+
+    def _blind(self) -> bool | None:
+        return (self.hold and self.hold.blind) or None
 
     def _open_early(self) -> None:
         waiting = self._open.values()

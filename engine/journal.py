@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from haltwise.budgets.errors import RunError
 from haltwise.budgets.ledger import Charge
 from haltwise.engine.codec import Json, Unstorable, dump_error, dump_value
-from haltwise.engine.effects import CallModel, Effect, Outcome, Raised, RunCode
+from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, RunCode
 from haltwise.engine.records import (
     CONTENT,
     FORMAT,
@@ -34,17 +34,19 @@ if TYPE_CHECKING:
     from haltwise.engine.frame import Frame
 
 
-def changed(problem: str) -> CheckpointError:
-    return CheckpointError(
-        f"The thread no longer fits its definition: {problem}. Nothing was changed. Resume it "
-        "with the definition that it began with."
-    )
+class Misfit(Exception):
+    """A replay has left the path that the journal records."""
 
 
 class Hold:
     def __init__(self, journal: Journal, records: list[Json], of_prompt: bool) -> None:
         self._journal, self.records, self.of_prompt = journal, records, of_prompt
         journal.held.update(map(id, records))
+
+    @property
+    def blind(self) -> bool:
+        """A replay has only a placeholder for what this holds, as it was blocked the first time."""
+        return any("withheld" in record for record in self.records)
 
     def release(self, *, redact: bool) -> None:
         self._journal.held -= Counter(map(id, self.records))
@@ -107,6 +109,7 @@ class Journal:
             # What to charge if this process dies before the request is settled.
             reserved = effect.reservation()
             record.update(dump_charge(reserved, self.shared.dump((reserved.path, reserved.model))))
+            del record["at"]
         else:
             record["by"] = self.shared.dump((effect.path, effect.name))
         self.records.append(record)
@@ -150,6 +153,8 @@ class Journal:
         self._open("step", effect.id, effect.frame.episode)
         if self.core.replaying:
             return outcome
+        if isinstance(effect, Ask):
+            self._step["asked"] = effect.interrupt.id
         try:
             self._step.update(dump_outcome(effect, outcome))
         except Unstorable as problem:
@@ -165,6 +170,9 @@ class Journal:
         self._step.update(up=up, hard=hard, error=error and dump_error(error))
 
     def _open(self, kind: str, effect_id: str, episode: Episode) -> None:
+        if self.core.replaying:
+            self._step = dict(self.expected)
+            return
         self._step = {"t": kind, "id": effect_id, "at": round(self.core.now, 6)}
         # A replay skips the steps of a run that a tool started, so they say what they spent.
         self._spent = self._counters() if episode.host else None
@@ -185,7 +193,7 @@ class Journal:
                 raise CallbackError(self.expected["failed"][key])
             decided = self.expected.get("decided", {})
             if not rare and key not in decided:
-                raise changed(f"it now depends on {label}, which the journal has no verdict of")
+                raise Misfit(f"it now depends on {label}, which the journal has no verdict of")
             return decided.get(key)
         try:
             value = choose()
@@ -198,8 +206,6 @@ class Journal:
 
     def hold(self, *, only_prompt: bool = False) -> Hold | None:
         """Hold this step back, and whatever a gate that has just passed it on was holding."""
-        if self.core.replaying:
-            return None
         records = [r for h in self.released if h.of_prompt == only_prompt for r in h.records]
         if not only_prompt or self._step["t"] == "start":
             records.append(self._step)
@@ -229,7 +235,7 @@ def _compare(stored: Any, taken: list[tuple[Any, ...]]) -> None:
     for at in range(max(len(stored), len(taken))):
         was, now = (moves[at][:5] if at < len(moves) else None for moves in (stored, taken))
         if was != now:
-            raise changed(f"where the journal has {_show(was)}, the table now makes {_show(now)}")
+            raise Misfit(f"where the journal has {_show(was)}, the table now makes {_show(now)}")
 
 
 def _show(move: Any) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 
 import anyio
 
-from haltwise.engine.effects import Effect
+from haltwise.engine.effects import Effect, Outcome
+from haltwise.engine.episode import Episode
 from haltwise.engine.events import (
     Event,
     MachineEndEvent,
@@ -104,6 +105,13 @@ class Observer:
     def around(self, effect: Effect) -> AbstractContextManager[object]:
         """Entered while the effect is performed, in the context that its code runs in."""
         return nullcontext()
+
+    def around_run(self, episode: Episode) -> AbstractContextManager[object]:
+        """Entered in the caller's context until the run, nested or not, ends, pauses or is cut."""
+        return nullcontext()
+
+    def on_outcome(self, effect: Effect, outcome: Outcome) -> None:
+        pass
 
 
 class Log(Observer):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from haltwise.budgets.config import DEFAULT_OUTPUT_CAP
 from haltwise.budgets.ledger import Charge, Limit, Quote
+from haltwise.budgets.price import Price
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.dialogue import fingerprint
 from haltwise.engine.effects import AwaitBudget, CallModel, Cut, Outcome, Raised, Returned, Wait
@@ -27,6 +28,8 @@ class ModelStep(CallModel):
     A replay builds no request and touches no money: the journal has the charges.
     """
 
+    _price: Price | None = None
+    _counted: int | None = None
     _held: Charge | None = None
     _quote = Quote(None)
     _delivered = False
@@ -57,14 +60,25 @@ class ModelStep(CallModel):
         machine.core.issue(machine, self, self._ended)
 
     def _build(self) -> None:
-        self.request = self._machine.request()
+        machine = self._machine
+        self.request = machine.request()
+        machine.attempt(self.llm.name, self._measure)
+
+    def _measure(self) -> None:
+        self._price = self.llm.price
+        if self._machine.scope.capped:
+            self._counted = self.llm.count_tokens(self.request)
+
+    def _input_bound(self) -> int:
+        if self._counted is None:
+            self._counted = self._machine.dialogue.bound(self.llm, self.request)
+        return self._counted
 
     # Reserving.
 
     def _ask_ledger(self) -> Quote:
-        tokens = self._machine.dialogue.bound(self.llm, self.request)
         cap = self.request.max_output_tokens or DEFAULT_OUTPUT_CAP
-        return self._machine.scope.quote(tokens, cap, self.llm.price)
+        return self._machine.scope.quote(self._input_bound(), cap, self._price)
 
     def reserve(self) -> bool:
         """The condition of the `reserve` row. False while it waits, and if it is refused."""
@@ -97,8 +111,7 @@ class ModelStep(CallModel):
     def reservation(self) -> Charge:
         if self._held:
             return self._held
-        machine, price = self._machine, self.llm.price
-        tokens = machine.dialogue.bound(self.llm, self.request)
+        machine, price, tokens = self._machine, self._price, self._input_bound()
         cap = self.request.max_output_tokens or DEFAULT_OUTPUT_CAP
         cost = None
         if price:
@@ -142,10 +155,11 @@ class ModelStep(CallModel):
         if used is None:
             charge = self.reservation()._replace(at=now, error=error)
         else:
-            price = self.llm.price
+            price = self._price
             cost = 0 if used is _NOTHING else price.charge(used) if price else None
             charge = Charge(machine.path, self.llm.name, now, used, cost, False, error)
         scope.record(charge)
+        self.charge = charge
         if machine.core.journal:
             machine.core.journal.charged(self.id, charge)
         if machine.sinks:
@@ -224,9 +238,8 @@ class ModelStep(CallModel):
         machine = self._machine
         chance = zlib.crc32(f"{machine.core.run_id}{self.id}".encode()) / 2**32
         delay = machine.stage.config.retries.delay(error, self._retries, chance)
-        falls_back = self._place + 1 < len(self._model.candidates) and self._model.falls_back_on(
-            error
-        )
+        last = self._place + 1 >= len(self._model.candidates)
+        falls_back = not last and machine.attempt("falls_back_on", self._model.falls_back_on, error)
         if delay is not None and not (
             falls_back and machine.scope.lacks(machine.core.now + delay, 0, 0)
         ):

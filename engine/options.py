@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from haltwise.budgets.config import BudgetConfig, require_count
+from haltwise.budgets.config import BudgetConfig, require_count, require_type
 from haltwise.budgets.errors import UsageError
+from haltwise.budgets.ledger import Scope
 from haltwise.engine.resolver import HANDLER_KEYS
 from haltwise.providers.llm import LLM
 from haltwise.providers.names import resolve_llm
@@ -29,6 +30,8 @@ class Options:
     budget: BudgetConfig | None
     handlers: Mapping[str, Callback]
     override: Callable[[LLM | None], LLM] | None
+    parent: Scope | None = None
+    """A budget that several outermost runs share."""
 
     @classmethod
     def of(
@@ -40,14 +43,16 @@ class Options:
         llm: Override | None = None,
     ) -> Options:
         require_count("max_turns", max_turns)
-        if budget is not None and not isinstance(budget, BudgetConfig):
-            raise UsageError(f"budget takes a BudgetConfig, not {budget!r}.")
+        require_type("budget", budget, BudgetConfig)
+        require_type("error_handlers", error_handlers, Mapping)
         handlers = {}
         for key, handler in (error_handlers or {}).items():
             if key not in HANDLER_KEYS:
                 raise UsageError(f"error_handlers has no key {key!r}. {suggest(key, HANDLER_KEYS)}")
             handlers[key] = Callback.of(handler, f"The {key} handler")
         model = resolve_llm(llm) if isinstance(llm, str) else llm
+        if not (model is None or isinstance(model, LLM) or callable(model)):
+            raise UsageError(f"llm takes an LLM, its name or a function, not {model!r}.")
         override = (lambda _: model) if isinstance(model, LLM) else model
         return cls(context, max_turns, budget, handlers, override)
 
@@ -65,6 +70,7 @@ class Options:
                 raise UsageError(
                     f'The agent {agent!r} has no model. Give it one, as in llm="local".'
                 )
+            require_type("The result of the llm function", model, LLM)
             for candidate in model.candidates if priced or budgeted else ():
                 if candidate.price is None:
                     raise UsageError(

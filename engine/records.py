@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from decimal import Decimal
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
+from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from haltwise.budgets.ledger import Charge
@@ -52,16 +52,40 @@ CONTENT = ("reply", "value", "typed", "item", "items", "answer", "prompt")
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-@with_config(ConfigDict(extra="allow", strict=True))
+_Count = Annotated[int, Field(ge=0, le=2**63, strict=True)]
+
+
+class _Reply(TypedDict):
+    assistant: str
+    calls: NotRequired[list[tuple[str, str, str]]]
+    native: NotRequired[tuple[str, Any]]
+
+
+class _Interrupt(TypedDict):
+    id: str
+    kind: Literal["approval", "question", "unknown"]
+    path: list[str]
+    tool: str | None
+    arguments: dict[str, Any] | None
+    question: str | None
+
+
 class _Envelope(TypedDict, total=False):
+    """What every reader relies on. The rest of a record is checked as it is read."""
+
     t: Literal["start", "step", "stop", "begin", "charge", "summary"]
     id: str
-    at: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    at: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+    by: StrictInt | tuple[list[str], str]
+    reply: _Reply
+    prompt: dict[str, Any] | list[Any]
+    interrupts: list[_Interrupt]
+    suspended: list[_Interrupt]
     moves: list[Any]
     decided: dict[str, Any]
     failed: dict[str, str]
-    spent: list[int]
-    used: list[Annotated[int, Field(ge=0)]]
+    spent: tuple[StrictInt, StrictInt]
+    used: tuple[_Count, _Count] | tuple[_Count, _Count, _Count, _Count]
     cost: Annotated[str, Field(pattern=r"^\d{1,20}(\.\d{1,18})?(E-\d{1,2})?$")]
 
 

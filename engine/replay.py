@@ -18,9 +18,10 @@ from haltwise.engine.codec import Json, load_error, load_value
 from haltwise.engine.content import digest, text_of
 from haltwise.engine.core import Core
 from haltwise.engine.effects import Ask, AwaitBudget, CallModel, Cut, Effect
-from haltwise.engine.episode import Episode
+from haltwise.engine.episode import Episode, spoken
 from haltwise.engine.frame import Frame, Sinks
-from haltwise.engine.journal import Journal, changed
+from haltwise.engine.interrupts import Interrupt
+from haltwise.engine.journal import Journal, Misfit
 from haltwise.engine.memory import FRESH
 from haltwise.engine.model_step import ModelStep
 from haltwise.engine.options import Options
@@ -73,13 +74,15 @@ def load(target: Definition, options: Options, thread: Thread, *, durable: bool)
         assert core.journal
         with _typed("the input"):
             prompt = "" if "withheld" in start else load_value(start["prompt"], target.input_type)
+        spoken(target, prompt)
     episode = Episode(core, target, prompt, options, thread.carry(before_last=True))
     with reading():
         core.journal.records, core.journal.taken = list(last.records), len(last.records)
         shared: Shared = core.journal.shared
         _replay(episode, [shared.expand(r) for r in last.records if r["t"] != "summary"])
     if last.status == "paused" and episode.interrupts != last.interrupts:
-        raise changed("what it is waiting for, or a call's arguments, would now be different")
+        was, now = (_asked(each) for each in (last.interrupts, episode.interrupts))
+        raise changed(f"it was waiting for {was}, and would now wait for {now}")
     return episode
 
 
@@ -94,7 +97,7 @@ def recover(episode: Episode) -> None:
             elif record["t"] == "begin" and "used" in record:
                 unsettled[record["id"]] = record
         for record in unsettled.values():
-            lost = {**record, "t": "charge", "estimated": True, "error": "lost"}
+            lost = {**record, "t": "charge", "at": core.now, "estimated": True, "error": "lost"}
             core.journal.charged(lost["id"], load_charge(lost, lost["by"]))
             _apply(episode, lost, {})
     for effect in [each for each in episode.pending.values() if each.started]:
@@ -127,6 +130,7 @@ def join(
         guests.episodes[name] = episode
         host.spawned = episode.machine.rank = host.spawned + 1
         recover(episode)
+    guests.joined.append(name)
     open_ids = {each.id for each in episode.interrupts}
     episode.answer({asked: said for asked, said in guests.decisions.items() if asked in open_ids})
     return episode
@@ -151,9 +155,12 @@ def _replay(episode: Episode, records: Sequence[Json]) -> None:
     billed: dict[str, TokenUsage] = {}
     core.replaying = True
     try:
-        for record in records:
+        for at, record in enumerate(records):
             core.now = record.get("at", core.now)
-            _apply(episode, record, billed)
+            try:
+                _apply(episode, record, billed)
+            except Misfit as misfit:
+                raise changed(f"{misfit}. {_contrast(episode, records[at : at + 2])}") from None
     finally:
         core.replaying, core.now = False, max(now, core.now)
         for scope, turns, tool_calls in above:
@@ -212,24 +219,44 @@ def _set_aside(episode: Episode, call: Call, name: str, record: Json) -> None:
 
 def _call(episode: Episode, key: str) -> Call:
     if key not in episode.calls:
-        raise changed("a tool or node that started a run of its own is no longer called there")
+        raise Misfit("a tool or node that started a run of its own is no longer called there")
     return episode.calls[key]
 
 
 def _effect(episode: Episode, record: Json) -> Effect:
+    """The pending effect that a record is about, if it is still the same one."""
     effect = episode.pending.get(record["id"])
-    if record["t"] == "step" and effect:
-        answered = any(name in record for name in ("approved", "rejected", "answer"))
-        if isinstance(effect, Ask) == answered or "withheld" in record:
-            return effect
-    elif effect and not isinstance(effect, Ask):
-        request = isinstance(effect, CallModel)
-        if request == ("used" in record) and (request or record["by"][1] == effect.name):
-            return effect
-    was = "a model request" if "used" in record else record.get("by", ("", "another step"))[1]
-    now = "a model request" if isinstance(effect, CallModel) else effect and effect.name
-    asks = "an approval of " if isinstance(effect, Ask) else ""
-    raise changed(f"where the journal has {was}, there is now {asks}{now or 'nothing'}")
+    if isinstance(effect, Ask):
+        if record.get("asked") != effect.interrupt.id:
+            raise Misfit(f"it would now wait for {_asked([effect.interrupt])}, unlike before")
+        return effect
+    if effect and record["t"] == "step" and "asked" not in record:
+        return effect
+    request = isinstance(effect, CallModel)
+    begins = effect and record["t"] != "step" and request == ("used" in record)
+    if effect and begins and (request or record["by"][1] == effect.name):
+        return effect
+    raise Misfit("its next step is a different one")
+
+
+def _contrast(episode: Episode, records: Sequence[Json]) -> str:
+    was = [call[1] for record in records for call in record.get("reply", {}).get("calls", ())]
+    was += [record["by"][1] for record in records if record["t"] == "begin"]
+    now = [effect.name for effect in episode.pending.values() if effect.name]
+    was_text, now_text = (", ".join(dict.fromkeys(names)) or "nothing" for names in (was, now))
+    return f"There the journal goes on to {was_text}, and the definition to {now_text}"
+
+
+def _asked(interrupts: Sequence[Interrupt]) -> str:
+    asked = (each.question or f"{each.tool}({each.arguments})" for each in interrupts)
+    return ", ".join(asked) or "nothing"
+
+
+def changed(problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"The thread no longer fits its definition: {problem}. Nothing was changed. Resume it "
+        "with the definition that it began with."
+    )
 
 
 @contextmanager

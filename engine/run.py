@@ -116,6 +116,8 @@ class Run(Generic[OutputT]):
             raise UsageError(
                 "feed takes one of effects(), and Returned(value), Raised(error) or a Cut."
             )
+        if found and found.frame.core is not self._core:
+            raise UsageError(f"{found!r} is an effect of another Run.")
         if found:
             self._core.step(found, outcome, max(at or 0, getattr(found, "until", 0)))
 
@@ -202,12 +204,12 @@ class Run(Generic[OutputT]):
             raise UsageError("The run has effects outstanding. Feed them until `running` is False.")
         return self._episode.result()
 
-    def dump(self) -> str:
-        """The journal, a JSON record to a line. A later dump only adds lines."""
+    def dump(self, start: int = 0) -> str:
+        """The journal from line `start` on, a JSON record to a line. Lines are only added."""
         journal = self._core.journal
         if journal is None or self._episode.host:
             raise UsageError("This run keeps no journal of its own.")
         if not self.running:
             summarise(self._episode, self.result)
-        lines = map(encode, journal.records[: journal.storable()])
-        return "".join(f"{line}\n" for line in (*self._earlier, *lines))
+        own = journal.records[max(0, start - len(self._earlier)) : journal.storable()]
+        return "".join(f"{line}\n" for line in (*self._earlier[start:], *map(encode, own)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -156,7 +157,7 @@ class Runner:
 
 
 def launch(
-    kind: type[Definition],
+    kind: type,
     target: Definition,
     prompt: Any,
     given: RunOptions,
@@ -279,8 +280,9 @@ def block(call: Launch) -> RunResult[Any]:
 
 
 def _loop_is_running() -> bool:
-    try:
-        anyio.lowlevel.current_token()
-    except RuntimeError:
-        return False
-    return True
+    # anyio sees a loop only from inside a task, and a callback or a greenlet is in none.
+    for probe in (asyncio.get_running_loop, anyio.lowlevel.current_token):
+        with suppress(RuntimeError):
+            probe()
+            return True
+    return False

@@ -221,6 +221,7 @@ class _Packer:
                 self._replies[record["reply"]["assistant"], calls[0][0] if calls else ""] = at
                 for place, call in enumerate(calls):
                     self._calls[tuple(call)] = self._ids[call[0]] = [at, place]
+                    self._calls[call[1], call[2]] = [at, place]
             elif "value" in record or "value" in record.get("prompt", ()):
                 self._values[shown(_value(record))] = at
 
@@ -228,13 +229,22 @@ class _Packer:
         data = dump_message(message)
         if isinstance(message, AssistantMessage):
             at = self._replies.get((message.text, message.calls[0].id if message.calls else ""))
-            return at if at is not None and self._records[at]["reply"] == data else data
+            if at is not None and self._records[at]["reply"] == data:
+                return at
+            return {**data, "calls": [*map(self._call, message.calls)]} if message.calls else data
         if isinstance(message, ToolResult):
             data["result"] = self._ids.get(message.call_id, message.call_id)
             data["content"] = self._values.get(message.content, message.content)
         elif isinstance(message.content, str):
             data["user"] = self._values.get(message.content, message.content)
         return data
+
+    def _call(self, call: ToolCall) -> list[Any]:
+        """`[record, place]`, then the id if the engine replaced it; or else the whole call."""
+        whole = (call.id, call.name, call.arguments)
+        if whole in self._calls:
+            return self._calls[whole]
+        return [*self._calls[whole[1:]], call.id] if whole[1:] in self._calls else list(whole)
 
     def item(self, item: RunItem) -> list[Any]:
         if isinstance(item, MessageItem):
@@ -243,8 +253,7 @@ class _Packer:
             return ["handoff", item.agent, item.target]
         if isinstance(item, HandoffFailedItem):
             return ["handoff_failed", item.agent, item.target, item.reason]
-        whole = [item.call.id, item.call.name, item.call.arguments]
-        call = self._calls.get(tuple(whole), whole)
+        call = self._call(item.call)
         if isinstance(item, ToolCallItem):
             return ["call", item.agent, call]
         result, output = self.message(item.result), _jsonable(item.output)
@@ -265,13 +274,20 @@ class _Unpacker:
         for name in ("content", "user"):
             if isinstance(data.get(name), int):
                 data = {**data, name: shown(_value(self._records[data[name]]))}
+        if "calls" in data:
+            data = {**data, "calls": [*map(self._whole, data["calls"])]}
         if isinstance(data.get("result"), list):
             data = {**data, "result": self._call(data["result"]).id}
         return load_message(data)
 
     def _call(self, data: Sequence[Any]) -> ToolCall:
-        whole = data if len(data) == 3 else self._records[data[0]]["reply"]["calls"][data[1]]
-        return ToolCall(*whole)
+        return ToolCall(*self._whole(data))
+
+    def _whole(self, data: Sequence[Any]) -> list[Any]:
+        if isinstance(data[0], str):
+            return list(data)
+        own_id, name, arguments = self._records[data[0]]["reply"]["calls"][data[1]]
+        return [data[2] if data[2:] else own_id, name, arguments]
 
     def item(self, data: Sequence[Any]) -> RunItem:
         kind, agent, first, *rest = data

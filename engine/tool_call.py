@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import RunError
 from haltwise.engine.call import Call
+from haltwise.engine.codec import Json, stable
 from haltwise.engine.effects import Cut, Outcome, Returned, RunTool
 from haltwise.engine.events import ToolStartEvent
 from haltwise.engine.frame import Frame, Sinks
 from haltwise.engine.gate import Gate
 from haltwise.engine.interrupts import Approve
 from haltwise.engine.items import ToolStatus
-from haltwise.engine.resolver import ENDS_THE_TREE
+from haltwise.engine.resolver import ENDS_THE_TREE, Cause
 from haltwise.providers.items import ToolCall, UserMessage
 from haltwise.states.agent import AgentTool
 from haltwise.states.errors import OutcomeUnknown, ToolError, ToolRetry
@@ -73,7 +75,9 @@ class ToolRun(Call):
             what = f"requires_approval of {self.name}"
             asks = self.decide(what, tool.approval, use, lambda said: said is None or bool(said))
         if asks:
-            self.ask(self._decided, kind="approval", tool=self.name, arguments=self.arguments)
+            self.ask(
+                self._decided, kind="approval", tool=self.name, arguments=self.shown_arguments()
+            )
         else:
             self._begin()
 
@@ -85,13 +89,21 @@ class ToolRun(Call):
         else:
             self._end("rejected", outcome.value.reason)
 
+    def shown_arguments(self) -> Json:
+        """What the model gave, as validated: that is what will run."""
+        given = json.loads(self.call.arguments.strip() or "{}")
+        return {name: stable(value) for name, value in self.arguments.items() if name in given}
+
     def _begin(self) -> None:
-        tool = self.tool
         self.began, self.status = True, "unknown"
         if self.sinks:
             self.emit(ToolStartEvent(self.path, self.name, self.call.id))
+        self.enter()
+
+    def enter(self) -> None:
+        tool = self.tool
         if not isinstance(tool, AgentTool):
-            self.enter()
+            super().enter()
             return
         prompt = [UserMessage(self.arguments["input"])]
         child = self.machine.nested(self, self.label, tool.agent, prompt)
@@ -114,9 +126,16 @@ class ToolRun(Call):
         elif self.stopping:
             self.status = "failed" if child.causes else "unknown"
             self.absorb(child)
+        elif not self.idempotent and any(map(self._is_timeout, child.causes)):
+            self.episode.handled += child.causes
+            self.unsure(Cut.TIMED_OUT, self.tool.returns)
         else:
             self.failure = child.causes
             self._end("failed", child.error)
+
+    @staticmethod
+    def _is_timeout(cause: Cause) -> bool:
+        return getattr(cause.error, "budget", None) == "timeout"
 
     def make_effect(self) -> RunTool:
         effect, tool = RunTool(), self.tool

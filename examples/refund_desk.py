@@ -14,6 +14,7 @@ from haltwise import (
     State,
     ToolRetry,
     Verdict,
+    before,
     function_tool,
 )
 
@@ -81,3 +82,6 @@ desk = Agent(
         Row("verified", refund, "refunded"),
     ],
 )
+
+rules = [before(verify, refund, when=is_known)]
+"""What `haltwise check` proves, and `haltwise fuzz` tests."""

@@ -105,6 +105,13 @@ class HTTPAdapter(LLM):
     def name(self) -> str:
         return self.model
 
+    @property
+    def provider(self) -> str:
+        try:
+            return self._endpoint.vendor.name
+        except UsageError:
+            return super().provider
+
     @cached_property
     def price(self) -> Price | None:
         if self._price is not None:

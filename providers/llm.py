@@ -93,6 +93,11 @@ class LLM(ABC):
         return type(self).__name__
 
     @property
+    def provider(self) -> str:
+        """Who serves it, for telemetry."""
+        return "custom"
+
+    @property
     def price(self) -> Price | None:
         """What its tokens cost, if known. A `cost_budget` needs it."""
         return None

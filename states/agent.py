@@ -19,7 +19,7 @@ from typing import (
 
 from typing_extensions import TypeForm, TypeVar
 
-from haltwise.budgets.config import BudgetConfig, require_count
+from haltwise.budgets.config import BudgetConfig, require_count, require_type
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.config import LLMConfig
 from haltwise.providers.items import Message
@@ -94,6 +94,7 @@ class Handoff:
             )
         if self.name is not None:
             require_tool_name(self.name)
+        require_type("config", self.config, HandoffConfig, optional=False)
         keep, hook = self.input_filter, self.on_handoff
         vars(self).update(
             filter=keep and Callback.of(keep, "input_filter", pure=True),
@@ -191,11 +192,23 @@ class Agent(Definition, Generic[OutputT]):
         # The output is the agent's type or any state's.
         @overload
         def __init__(
+            self: Agent[str],
+            name: str,
+            *,
+            output_type: None = None,
+            **options: Unpack[_AgentOptions],
+        ) -> None: ...
+        @overload
+        def __init__(
+            self: Agent[T], name: str, *, output_type: TypeForm[T], **options: Unpack[_AgentOptions]
+        ) -> None: ...
+        @overload
+        def __init__(
             self: Agent[str | StateT],
             name: str,
             *,
             output_type: None = None,
-            states: Sequence[State[StateT]] = (),
+            states: Sequence[State[StateT]],
             **options: Unpack[_AgentOptions],
         ) -> None: ...
         @overload
@@ -204,7 +217,7 @@ class Agent(Definition, Generic[OutputT]):
             name: str,
             *,
             output_type: TypeForm[T],
-            states: Sequence[State[StateT]] = (),
+            states: Sequence[State[StateT]],
             **options: Unpack[_AgentOptions],
         ) -> None: ...
         def __init__(self, name: str, **options: Any) -> None: ...
@@ -213,6 +226,7 @@ class Agent(Definition, Generic[OutputT]):
         from haltwise.states.plan import Plan
 
         require_name("An agent", self.name)
+        require_type("phrases", self.phrases, Phrases, optional=False)
         require_count("max_concurrent_tools", self.max_concurrent_tools, optional=False)
         vars(self).update(
             tools=as_tuple("tools", self.tools),
@@ -240,6 +254,7 @@ class Agent(Definition, Generic[OutputT]):
     ) -> AgentTool:
         """A tool that runs this agent on its one argument, `input`, within the caller's limits."""
         require_count("max_turns", max_turns)
+        require_type("budget", budget, BudgetConfig)
         options.setdefault("name", safe_tool_name(self.name))
         return AgentTool(_nested, agent=self, max_turns=max_turns, budget=budget, **options)
 

@@ -7,11 +7,18 @@ from dataclasses import KW_ONLY, dataclass, field
 from types import GenericAlias
 from typing import Any, Literal, TypeAlias
 
-from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig, require_amount, require_count
+from haltwise.budgets.config import (
+    DEFAULT_MAX_TURNS,
+    BudgetConfig,
+    require_amount,
+    require_count,
+    require_type,
+)
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import Agent
 from haltwise.states.callback import Callback
 from haltwise.states.definition import Definition
+from haltwise.states.names import require_name
 from haltwise.states.schema import return_type, value_type
 from haltwise.states.table import Edge, Table
 from haltwise.states.tool import FunctionTool
@@ -73,6 +80,7 @@ class Node:
     def __post_init__(self) -> None:
         require_count("max_turns", self.max_turns)
         require_amount("timeout", self.timeout)
+        require_type("budget", self.budget, BudgetConfig)
         target, function = self.target, None
         if isinstance(target, FunctionTool):
             raise UsageError(
@@ -125,6 +133,8 @@ class Fan:
         require_count("max_concurrency", max_concurrency, optional=False)
         if on_error not in ("stop", "collect"):
             raise UsageError(f'on_error is "stop" or "collect", not {on_error!r}.')
+        for name in nodes:
+            require_name("A branch", name)
         self.nodes: Mapping[str, Node] = {name: Node.of(node) for name, node in nodes.items()}
         self.max_concurrency = max_concurrency
         self.on_error = on_error

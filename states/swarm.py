@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from haltwise.budgets.config import require_count
+from haltwise.budgets.config import require_count, require_type
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import Agent, Handoff
 from haltwise.states.callback import Callback
@@ -60,6 +60,7 @@ class Swarm(Definition):
 
     def __post_init__(self) -> None:
         require_name("A swarm", self.name)
+        require_type("config", self.config, SwarmConfig, optional=False)
         where, policy = f"Swarm {self.name!r}", self.policy
         members = as_tuple("members", self.members, Agent)
         names = [member.name for member in members]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from haltwise.budgets.config import require_count
+from haltwise.budgets.config import require_count, require_type
 from haltwise.budgets.errors import UsageError
 from haltwise.states.callback import Callback
 from haltwise.states.tool import ToolLike, tool_name
@@ -94,6 +94,9 @@ class TextMentioned(Until):
     """A member's text contains `text`. The user's prompt does not count."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        require_type("TextMentioned", self.text, str, optional=False)
 
     def holds(self, turns: Sequence[SwarmTurn]) -> bool:
         return self.text in turns[-1].text

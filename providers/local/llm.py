@@ -63,6 +63,10 @@ class LocalLLM(LLM):
         return f"local:{os.path.basename(self._spec.source.name)}"
 
     @property
+    def provider(self) -> str:
+        return "llamacpp"
+
+    @property
     def price(self) -> Price:
         return _FREE
 
