@@ -19,6 +19,8 @@ from haltwise.states.check.flow import (
     FAILED,
     FAR_FETCHED,
     FINISHED,
+    NO_TURNS,
+    STARVED,
     STEP,
     TURNS,
     Call,
@@ -141,6 +143,8 @@ class AgentFlow(Flow):
 
     def llm_step(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         state = stage.name or ""
+        if seat.name != (seat.member or self.name):
+            state = f"{seat.name}.{state}".rstrip(".")
         if seat.on(stage, "llm_step", "reply"):
             to = ("fire", seat, stage, "llm_step", "reply", 0)
             yield seat.move(to, STEP - 2, Step("reply", state))
@@ -151,7 +155,7 @@ class AgentFlow(Flow):
             yield move
         yield seat.move(seat.at(seat.on(stage, "llm_step", "calls")[0].to), STEP, calls)
         yield seat.move(self.end(FAILED, seat, stage), STEP - 1, Step("error", state))
-        yield seat.move(self.end(CUT, seat, stage))
+        yield seat.move(self.end(CUT, seat, stage), 0, Step("rest"))
 
     def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         yield from self._next_turn(seat, stage, "tool_exec", "results")
@@ -163,11 +167,12 @@ class AgentFlow(Flow):
         target = handoff.agent
         leaves = target.name in self.members
         hooked = handoff.hook or (handoff.filter and not leaves)
-        steps = (Step("hook", target.name, "ok"),) if hooked else ()
+        steps: tuple[Step, ...] = (Step("hook", target.name, "ok"),) if hooked else ()
         if leaves:
             yield seat.move(self.finish(seat, stage, target.name), 0, *steps, ops=(_FORGET,))
         else:
             to = ("arrive", self.seat(target.plan, seat.member))
+            steps += (Step("handoff", target.name),)
             yield seat.move(to, 0, *steps, ops=(_FORGET, *seat.park(stage)))
         if hooked:
             stays = handoff.config.on_error == "continue"
@@ -186,11 +191,22 @@ class AgentFlow(Flow):
         limit, to = stage.max_turns, seat.at(seat.on(stage, phase, event)[0].to)
         visit = (use(seat.visits, limit),) if limit else ()
         yield seat.move(to, ops=(_ALONE, _FORGET, _TURN, *visit), turn=(seat, stage))
+        yield self._starving(seat, stage, _ALONE, *visit)
         if limit:
             to = ("fire", seat, stage, phase, "exhausted", 0)
             yield seat.move(to, ops=(_ALONE, _FORGET, spent(seat.visits, limit)))
-        yield seat.move(self.end(CUT, seat, stage), 5)
-        yield Move(self.end(FAILED, seat, stage), FAR_FETCHED, steps=(Step("expires"),))
+        rest = () if phase == "tool_exec" else (Step("rest", "", "unstarted"),)
+        yield seat.move(self.end(CUT, seat, stage), 5, *rest)
+        if phase == "tool_exec":  # A validator or a `requires_approval` of the next call may raise.
+            yield Move(self.end(FAILED, seat, stage), FAR_FETCHED, steps=(Step("expires"),))
+
+    def _starving(self, seat: Seat, stage: Stage, *ops: Op) -> Move:
+        to = self.end(STARVED, seat, stage)
+        return seat.move(to, 2 * STEP, Step("starves"), ops=(NO_TURNS, *ops))
+
+    def starve(self, at: Location) -> Move:
+        _, seat, stage, tool, _ = at
+        return Move(self.end(STARVED, seat, stage), seen=(Seen("end", tool.name, "failed"),))
 
     def fire(self, seat: Seat, stage: Stage, phase: str, event: str, at: int) -> Iterator[Move]:
         """Try the edges for `event`, from the one numbered `at`."""
@@ -198,7 +214,10 @@ class AgentFlow(Flow):
         if at == len(edges):
             kind, _, name = event.partition(":")
             fatal = kind == "failed" and stage.tools[name].max_retries is None
-            yield seat.move(failed if fatal or kind == "exhausted" else (phase, seat, stage))
+            if kind == "exhausted":
+                yield seat.move(failed, STEP, Step("spent", stage.name or ""))
+            else:
+                yield seat.move(failed if fatal else (phase, seat, stage))
             return
         edge = edges[at]
         if not edge.row:
@@ -214,6 +233,10 @@ class AgentFlow(Flow):
             taken.ops += (put(seat.visits, 1 if taken.turn and onto.max_turns else None),)
         onward = ("fire", seat, stage, phase, event, at + 1)
         yield from try_row(seat.name, edge, taken, onward, failed)
+        if taken.turn:  # A row that cannot be paid for does not fall through to the next.
+            starving = self._starving(seat, stage, *taken.ops[: bool(edge.limit)])
+            starving.steps = (*taken.steps[: bool(edge.guard)], *starving.steps)
+            yield starving
 
     # Tools.
 
@@ -247,8 +270,10 @@ class AgentFlow(Flow):
                 yield move
         if tool.requires_approval and seat.on(stage, "tool_exec", f"rejected:{name}"):
             to = ("fire", seat, stage, "tool_exec", f"rejected:{name}", 0)
-            affordable = require(CALLS, lambda left: left != 0)
-            yield seat.move(to, 2, Step("tool", name, "rejected"), ops=(affordable,))
+            rejection = Step("tool", name, "rejected")
+            yield seat.move(to, 2, rejection, ops=(_CALL,))
+            # The budget gets the call back, though only once the reply's other calls have ended.
+            yield seat.move(to, FAR_FETCHED, rejection, ops=(require(CALLS, lambda n: n != 0),))
 
     def back(self, seat: Seat, stage: Stage, tool: AgentTool, how: Location) -> Iterator[Move]:
         if how != CUT:

@@ -9,7 +9,7 @@ from typing import Any
 
 from haltwise.states.agent import Agent, AgentTool
 from haltwise.states.check.agents import AgentFlow, Seat
-from haltwise.states.check.flow import FINISHED, TURNS, Call, Flow, Location, Move, Var
+from haltwise.states.check.flow import FINISHED, TURNS, Call, Flow, Location, Move, Var, worded
 from haltwise.states.check.graphs import STEPS, FanFlow, GraphFlow, LeafFlow
 from haltwise.states.check.paths import components
 from haltwise.states.check.report import Finding, Kind, Severity
@@ -125,22 +125,22 @@ class Inspector:
                     self._add("unreachable_tool", "error", name, tool, message)
 
     def _shadowed(self, definition: Definition) -> None:
-        earlier: dict[tuple[str, str], dict[Any, Row]] = {}
+        earlier: dict[tuple[str, str], dict[Any, str]] = {}
         for edge in definition.compiled.edges:
             if row := edge.row:
                 winners = earlier.setdefault((edge.source, edge.event), {})
                 winner = winners.get(None) or winners.get(id(row.when))
                 kind, _, tool = edge.event.partition(":")
-                why = winner and f"{winner!r} comes first and takes all that it would"
+                why = winner and f"{winner} comes first and takes all that it would"
                 if kind == "rejected" and isinstance(definition, Agent):
                     asks = definition.plan.tools[tool].requires_approval
                     why = why if asks else f"{tool} has no requires_approval, so nobody rejects it"
                 if why:
-                    message = f"{row!r} never fires: {why}."
+                    message = f"{worded(edge)} never fires: {why}."
                     goal = partial(_enters, Seen("enter", definition.name, _entry(definition, row)))
-                    self._add("shadowed_row", "error", definition.name, repr(row), message, goal)
+                    self._add("shadowed_row", "error", definition.name, worded(edge), message, goal)
                 if row.limit is None:
-                    winners.setdefault(row.when and id(row.when), row)
+                    winners.setdefault(row.when and id(row.when), worded(edge))
 
     # What cannot finish.
 
@@ -241,25 +241,28 @@ class Inspector:
             return
         number = {at: place for place, at in enumerate(reach.locations)}
         part = components(len(number), ((number[a], number[b]) for a, _, b in self._links(flow)))
-        for at in reach.locations:
-            taken, *_, move = flow.moves(at) * 2 or [None, None]
-            if not (taken and move and move.passes and (row := move.passes.row) and row.when):
+        for at in (at for at in reach.locations if at[0] == "fire"):
+            machine, _, _, edges = _firing(flow, at)
+            edges = edges[at[-1] :]
+            if not (edges and (row := edges[0].row) and row.when and row.limit):
                 continue
-            machine, _, event, edges = _firing(flow, at)
-            later = [edge.row for edge in edges[at[-1] + 1 :]]
-            first = next((each for each in later if not each or each.when is not row.when), False)
-            caught = any(
-                each and each.when is row.when and each.limit is None
-                for each in later[: later.index(first) if first is not False else None]
-            )
-            if first is False or caught or part[number[taken.to]] != part[number[at]]:
-                continue
-            other = repr(first) if first else "the reply ends the run, which"
-            message = (
-                f"Once {row!r} has spent its limit, {other} takes what {move.passes.guard} "
-                f"accepts too. Put a row after it with the same when, and no limit."
-            )
-            self._add("limit_falls_through", "warning", machine, repr(row), message, _by(move))
+            taken = flow.moves(at)[0]
+            if part[number[taken.to]] != part[number[at]]:
+                continue  # Nothing leads back here, so the limit is never spent.
+            for other in edges[1:]:
+                if other.row and other.row.when == row.when:
+                    if other.limit is None:
+                        break
+                    continue
+                name = worded(edges[0])
+                then = worded(other) if other.row else "the reply's default, to end the run,"
+                message = (
+                    f"Once {name} has spent its limit, {then} gets what that guard accepts. "
+                    "Put a row after it with the same when, and no limit."
+                )
+                passing = next(move for move in flow.moves(at) if move.passes)
+                self._add("limit_falls_through", "warning", machine, name, message, _by(passing))
+                break
 
     # Waits.
 

@@ -12,7 +12,7 @@ lets every test of the others pass. So it sees every run that can happen, and pe
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from haltwise.budgets.config import BudgetConfig
@@ -31,8 +31,10 @@ Location = tuple[Any, ...]
 FINISHED: Location = ("exit", "finished")
 FAILED: Location = ("exit", "failed")
 CUT: Location = ("exit", "cut")
-"""The ways out of a flow. `CUT` is any moment at which it is still under way."""
-EXITS = (FINISHED, FAILED, CUT)
+"""Any moment at which it is still under way."""
+STARVED: Location = ("exit", "starved")
+"""It needs a turn, and has none left."""
+EXITS = (FINISHED, FAILED, CUT, STARVED)
 
 TURNS: Var = ("left", "turns")
 CALLS: Var = ("left", "tool calls")
@@ -82,6 +84,9 @@ def spent(var: Var, limit: int) -> Op:
 
 def put(var: Var, value: Any) -> Op:
     return Op(var, lambda _: value)
+
+
+NO_TURNS = require(TURNS, lambda left: left == 0)
 
 
 def apply(ops: Sequence[Op], env: Env, tracked: Container[Var]) -> Env | None:
@@ -203,8 +208,21 @@ class Flow:
     def moves(self, at: Location) -> list[Move]:
         found = self._moves.get(at)
         if found is None:
-            found = self._moves[at] = list(getattr(self, at[0])(*at[1:]))
+            starved = at[-1] == STARVED and at[0] != "ended"
+            made = self._after_starved(at) if starved else getattr(self, at[0])(*at[1:])
+            found = self._moves[at] = list(made)
         return found
+
+    def _after_starved(self, at: Location) -> Iterator[Move]:
+        """A limit can be handled only outside the scope that owns it."""
+        yield Move((*at[:-1], FAILED), ops=(require(TURNS, lambda left: left != 0),))
+        move = self.starve(at)
+        move.ops = (NO_TURNS,)
+        yield move
+
+    def starve(self, at: Location) -> Move:
+        """A child has taken this flow's last turn, and needs another."""
+        return Move(STARVED)
 
     def exit(self, how: str) -> Iterator[Move]:
         return iter(())
@@ -218,6 +236,12 @@ def index(table: Table) -> dict[tuple[str, str], list[Edge]]:
     return edges
 
 
+def worded(edge: Edge) -> str:
+    """Its row as the user wrote it, but with the agent that a handoff's function gives."""
+    assert edge.row
+    return repr(replace(edge.row, to=edge.handoff.agent) if edge.handoff else edge.row)
+
+
 def try_row(
     machine: str, edge: Edge, taken: Move, onward: Location, failed: Location
 ) -> Iterator[Move]:
@@ -226,7 +250,7 @@ def try_row(
     var, limit, path = ("firings", (machine, edge.number)), edge.limit, taken.path
     unspent = (room(var, limit),) if limit else ()
     taken.edge = edge
-    taken.steps = (Step("row", machine, repr(edge.row)), *taken.steps)
+    taken.steps = (Step("row", machine, worded(edge)), *taken.steps)
     taken.seen = (Seen("row", machine, (edge.number, edge.event)), *taken.seen)
     if limit:
         taken.ops = (use(var, limit, cap=limit), *taken.ops)

@@ -66,8 +66,7 @@ class Flows:
 
 def _expiry(call: Call, to: Location) -> Iterator[Move]:
     """A node's own limits can stop it at any point, and then it has failed."""
-    hosts = isinstance(call.flow, GraphFlow | FanFlow)
-    if call.timeout or call.budget or (hosts and call.max_turns):
+    if call.timeout or call.budget:
         yield Move(to, FAR_FETCHED, steps=(Step("expires"),), path=(call.label or "",))
 
 
@@ -81,7 +80,7 @@ class LeafFlow(Flow):
     def opening(self) -> Iterator[Move]:
         yield Move(FINISHED, STEP, steps=(Step("node", "", "ok"),))
         yield Move(FAILED, STEP, steps=(Step("node", "", "failed"),))
-        yield Move(CUT)
+        yield Move(CUT, steps=(Step("rest"),))
 
 
 class GraphFlow(Flow):
@@ -127,7 +126,7 @@ class FanFlow(Flow):
     """
 
     def __init__(self, fan: Fan, flows: Flows) -> None:
-        super().__init__("", ("branch", 0, True))
+        super().__init__("", ("opening",))
         self.fan = fan
         self.width = fan.max_items if isinstance(fan, Map) else len(fan.nodes)
         self.calls = [
@@ -137,6 +136,9 @@ class FanFlow(Flow):
         slots = fan.max_concurrency
         self._free = (room(OPEN, slots),) if slots < self.width else ()
         self._occupy = (use(OPEN, slots),) if slots < self.width else ()
+
+    def opening(self) -> Iterator[Move]:
+        yield Move(("branch", 0, True))
 
     def _run(self, at: int, following: int, whole: bool, *ops: Op) -> Move:
         return Move(("back", at, following, whole), ops=(*self._free, *ops), call=self.calls[at])
@@ -156,10 +158,13 @@ class FanFlow(Flow):
 class MapFlow(FanFlow):
     """Its items are alike, so whichever acts last can be taken to be the last."""
 
+    def opening(self) -> Iterator[Move]:
+        yield from super().opening()
+        yield Move(FAILED, FAR_FETCHED, steps=(Step("expires"),))  # Its input may not fit.
+
     def branch(self, _: int, whole: bool) -> Iterator[Move]:
         yield self._run(0, 0, whole, use(("items", self), self.width))
         yield Move(FINISHED if whole else CUT)
-        yield Move(FAILED, FAR_FETCHED, steps=(Step("expires"),))  # Its input may not fit.
 
 
 class ParallelFlow(FanFlow):

@@ -217,7 +217,9 @@ class _Walk:
         first = env = call.enter(outer, every)
         if isinstance(call.flow, MapFlow):
             items = sum(move.call is not None for move, _ in moves)
-            self.steps.append(Step("items", "", items, path))
+            self.steps.append(Step("begin", "", items, path))
+        elif len(path) > 1 and not isinstance(call.flow, LeafFlow | ParallelFlow):
+            self.steps.append(Step("begin", "", "tool" if call.is_tool else None, path))
         reply, item = 0, -1
         for move, child in moves:
             for op in move.ops:
@@ -245,8 +247,6 @@ class _Walk:
             if move.call and child:
                 item += 1
                 below = (*here, move.call.label or str(item))
-                if not isinstance(move.call.flow, LeafFlow | MapFlow | ParallelFlow):
-                    self.steps.append(Step("begin", "", move.call.is_tool, below))
                 env = self.through(move.call, child, env, below, (*inside, *move.call.within))
             if self.state == BROKEN:
                 return env

@@ -18,9 +18,12 @@ _WORDING = {
     "hook":    "the code of the handoff to {name} {value}",
     "when":    "{name} {value}",
     "row":     "{value}",
+    "handoff": "{name} takes over",
     "until":   "the swarm's `until` holds",
     "member":  "the turn passes to {name}",
     "waits":   "{name} is still under way",
+    "spent":   "{name} has spent its max_turns",
+    "starves": "it needs a turn, and has none left",
     "expires": "it is stopped here, by a limit or an error in your code",
     "cancel":  "the run is stopped here",
 }
@@ -35,17 +38,19 @@ class Step(NamedTuple):
     """One thing that happens in the machine at `path`.
 
     | kind | name | value |
-    | calls | the state | the names that the reply calls. With none, it calls an unlisted tool |
-    | reply, error | the state | |
+    | calls | the state, after the agent if there was a handoff | the names that the reply calls. With none, it calls an unlisted tool |
+    | reply, error, spent | the state | |
     | tool | the tool | "ok", "failed", "retry", "rejected" or "blocked" |
     | starts | the tool whose start breaks the rule | |
     | node, hook | for a hook, the handoff's target | "ok" or "failed" |
     | when | the guard | True, False or "failed" |
     | row | the machine | the row that fires, as text |
-    | member, waits | the member, or the child that is left under way | |
-    | prompt, until, expires, cancel | | |
+    | handoff, member, waits | the agent, or the child that is left under way | |
+    | prompt, until, starves, expires, cancel | | |
 
-    `begin` (of a child machine) and `items` (of a `Map`) are for a replay, and are not printed.
+    Two kinds are for a replay, and are not printed. `begin` starts a child machine, and its value
+    is "tool", the number of a `Map`'s items, or None. `rest` lets a machine get as far as its next
+    wait, which is for its input guardrails if it is "unstarted".
     """
 
     kind: str

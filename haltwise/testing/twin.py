@@ -1,0 +1,176 @@
+"""A definition's twin: the same tables, names and counts, with none of the user's code.
+
+A trace says how each guard decides and each tool ends, and no value need exist that the user's own
+functions would treat so. In a twin those decisions come from a `Puppeteer`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from haltwise.budgets.config import BudgetConfig
+from haltwise.states.agent import Agent, AgentTool, Handoff, State
+from haltwise.states.check.swarms import is_open
+from haltwise.states.graph import Graph
+from haltwise.states.guardrail import Verdict
+from haltwise.states.nodes import Map, Node, Parallel
+from haltwise.states.row import DONE, OK, Row, ToolEvent
+from haltwise.states.swarm import Swarm
+from haltwise.states.tool import FunctionTool, Tool
+from haltwise.states.until import Combined, Predicate, Until
+
+ITEMS = "(items)"
+"""The graph, and its one node, around the twin of a `Map`, which has no guardrails to wait at."""
+
+
+class Puppeteer(Protocol):
+    def guard(self) -> bool: ...
+    def until(self) -> bool: ...
+    def member(self) -> str: ...
+    def items(self) -> list[str]: ...
+
+
+def entry(_: object) -> Verdict:
+    """Every twin machine's input guardrail, so that it starts only when a replay lets it."""
+    return Verdict.allow()
+
+
+def _result(_: object) -> Verdict:
+    return Verdict.allow()
+
+
+def _code(input: str = "") -> str:
+    return input
+
+
+def counts_of(budget: BudgetConfig | None) -> BudgetConfig | None:
+    """The ceilings that a trace keeps to."""
+    return budget and BudgetConfig(
+        turn_budget=budget.turn_budget, tool_call_budget=budget.tool_call_budget
+    )
+
+
+class Twins:
+    """Every child has a timeout, by which a replay can stop it at any point."""
+
+    def __init__(self, puppeteer: Puppeteer) -> None:
+        self._puppeteer = puppeteer
+        self._made: dict[int, Any] = {}
+
+    def of(self, real: Any) -> Any:
+        if id(real) not in self._made:
+            makers: dict[type, Callable[[Any], Any]] = {
+                Agent: self._agent,
+                Graph: self._graph,
+                Swarm: self._swarm,
+                Handoff: self._handoff,
+                FunctionTool: self._tool,
+                Parallel: self._parallel,
+                Map: self._map,
+            }
+            make = next((makers[kind] for kind in makers if isinstance(real, kind)), None)
+            self._made[id(real)] = make(real) if make else _code
+        return self._made[id(real)]
+
+    def _agent(self, real: Agent[Any]) -> Agent[Any]:
+        states = [
+            State(
+                stage.name or "plain",
+                tools=[self.of(tool) for tool in stage.tools.values()],
+                handoffs=[self.of(handoff) for handoff in stage.declared_handoffs],
+                max_turns=stage.max_turns,
+                can_reply=stage.can_reply,
+                next_prompt=stage.next_prompt,
+            )
+            for stage in real.plan.stages.values()
+        ]
+        rows = {}
+        for edge in real.compiled.edges:
+            if edge.row:
+                kind, _, tool = edge.event.partition(":")
+                on = ToolEvent(kind, tool) if tool else edge.row.on
+                to = self.of(edge.handoff) if edge.handoff else edge.row.to
+                rows[edge.number] = self._row(replace(edge.row, on=on, to=to))
+        shape: dict[str, Any] = {"states": states, "table": list(rows.values())}
+        if not real.states:
+            shape = {"tools": states[0].tools, "handoffs": states[0].handoffs}
+        concurrent = real.max_concurrent_tools
+        return Agent(real.name, input_guardrails=[entry], max_concurrent_tools=concurrent, **shape)
+
+    def _row(self, row: Row) -> Row:
+        return replace(row, when=row.when and self._puppeteer.guard, delay=None)
+
+    def _handoff(self, real: Handoff) -> Handoff:
+        return Handoff(
+            partial(self.of, real.agent),
+            name=real.schema.name,
+            on_handoff=_code if real.hook or real.filter else None,
+            config=real.config,
+        )
+
+    def _tool(self, real: Tool) -> Tool:
+        options: dict[str, Any] = {
+            "name": real.name,
+            "max_calls": real.max_calls,
+            "max_retries": real.max_retries,
+            "requires_approval": bool(real.requires_approval),
+            "output_guardrails": [_result] if real.guards.output else [],
+            "idempotent": True,
+        }
+        if not isinstance(real, AgentTool):
+            return FunctionTool(_code, **options)
+        agent: Agent[Any] = self.of(real.agent)
+        options["output_guardrails"] = [_result]  # So that a replay says when it returns.
+        budget = counts_of(real.budget)
+        return agent.as_tool(max_turns=real.max_turns, budget=budget, timeout=1, **options)
+
+    def _swarm(self, real: Swarm) -> Swarm:
+        return Swarm(
+            real.name,
+            members=[self.of(member) for member in real.members],
+            policy=self._puppeteer.member if real.selector else real.policy,
+            until=real.until and self._until(real.until),
+            config=real.config,
+            input_guardrails=[entry],
+        )
+
+    def _until(self, real: Until) -> Until:
+        if isinstance(real, Combined):
+            return Combined(real.rule, self._until(real.left), self._until(real.right))
+        return Predicate(self._puppeteer.until) if is_open(real) else real
+
+    def _graph(self, real: Graph) -> Graph:
+        return Graph(
+            real.name,
+            nodes={name: self._node(node) for name, node in real.steps.items()},
+            table=[self._row(row) for row in real.table],
+            max_steps=real.max_steps,
+            input_guardrails=[entry],
+        )
+
+    def _parallel(self, real: Parallel) -> Parallel:
+        nodes = {name: self._node(node) for name, node in real.nodes.items()}
+        return Parallel(nodes, max_concurrency=real.max_concurrency, on_error=real.on_error)
+
+    def _map(self, real: Map) -> Graph:
+        fan = Map(
+            self._node(real.node),
+            max_items=real.max_items,
+            max_concurrency=real.max_concurrency,
+            on_error=real.on_error,
+        )
+        nodes = {ITEMS: Node(fan, input=self._puppeteer.items, timeout=1)}
+        return Graph(ITEMS, nodes=nodes, table=[Row(ITEMS, OK, DONE)], input_guardrails=[entry])
+
+    def _node(self, real: Node) -> Node:
+        return Node(
+            self.of(real.target),
+            input=lambda: "go",
+            max_turns=real.max_turns,
+            timeout=1,
+            budget=counts_of(real.budget),
+            idempotent=True,
+        )

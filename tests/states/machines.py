@@ -1,0 +1,387 @@
+"""Random definitions, rules and hostile runs, to hold the checker against the engine."""
+
+import random
+from dataclasses import dataclass
+
+from haltwise import (
+    DONE,
+    ERROR,
+    EXHAUSTED,
+    OK,
+    REPLY,
+    Agent,
+    Answer,
+    Approve,
+    BudgetConfig,
+    FallbackLLM,
+    FunctionTool,
+    Graph,
+    Guardrail,
+    Handoff,
+    HandoffConfig,
+    HumanInput,
+    LLMConfig,
+    LLMError,
+    LLMResponse,
+    Map,
+    MemberReplied,
+    MemberTurns,
+    Node,
+    Parallel,
+    Predicate,
+    Price,
+    Reject,
+    Row,
+    Run,
+    State,
+    Swarm,
+    SwarmConfig,
+    TokenUsage,
+    ToolRetry,
+    ToolSucceeded,
+    UsageError,
+    Verdict,
+    at_most,
+    before,
+    failed,
+    never_after,
+    only_after,
+    only_in,
+    rejected,
+)
+from haltwise.engine.effects import (
+    CallModel,
+    Cut,
+    Raised,
+    Returned,
+    RunGuardrail,
+    RunTool,
+    Wait,
+)
+from haltwise.states.check.monitor import Monitor
+from haltwise.testing import ScriptedLLM, call
+from haltwise.testing.traces import observe
+
+MAX_INPUT = 5_000
+CHEAP = ScriptedLLM([], price=Price(input=1, output=2))
+DEAR = ScriptedLLM([], price=Price(input=3, output=9, per_request=0.001))
+
+
+def coin(ctx, value):
+    """A guard that goes either way, and now and then raises."""
+    if ctx.context.random() < 0.03:
+        raise RuntimeError("guard")
+    return ctx.context.random() < 0.6
+
+
+def other_coin(ctx, value):
+    return coin(ctx, value)
+
+
+def allow(value):
+    return Verdict.allow()
+
+
+def code(input: str = "") -> str:
+    return input
+
+
+@dataclass
+class Case:
+    target: object
+    rules: list
+    limits: dict
+
+
+class Maker:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.made = 0
+        self.tight = self.chance(0.4)  # Everything has a limit, so that the bound has figures.
+        self.tools = [FunctionTool(code, name=name, **self.options()) for name in "abcd"]
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def maybe(self, share, *values):
+        return self.random.choice(values) if self.chance(share) else None
+
+    def limit(self, share, *values):
+        return self.maybe(0.97 if self.tight else share, *values)
+
+    def some(self, values, most):
+        return self.random.sample(values, self.random.randint(0, min(most, len(values))))
+
+    def name(self, kind):
+        self.made += 1
+        return f"{kind}{self.made}"
+
+    def guardrails(self):
+        return [Guardrail(allow, timeout=2)] if self.chance(0.12) else []
+
+    def options(self):
+        return {
+            "max_calls": self.limit(0.3, 1, 2),
+            "max_retries": self.maybe(0.3, 0, 1),
+            "timeout": self.limit(0.3, 1, 4),
+            "requires_approval": self.chance(0.15),
+            "idempotent": self.chance(0.5),
+            "input_guardrails": self.guardrails(),
+            "output_guardrails": self.guardrails(),
+        }
+
+    def budget(self, share):
+        if not self.chance(share):
+            return None
+        return BudgetConfig(
+            turn_budget=self.maybe(0.4, 2, 5),
+            tool_call_budget=self.maybe(0.4, 1, 3),
+            token_budget=self.maybe(0.3, 30_000),
+            cost_budget=self.maybe(0.3, 0.05),
+            time_budget=self.maybe(0.3, 20),
+        )
+
+    def model(self):
+        config = LLMConfig(
+            num_retries=self.random.choice([0, 0, 1]),
+            timeout=self.limit(0.3, 3, 5),
+            max_output_tokens=self.limit(0.3, 50, 200),
+        )
+        llm = self.random.choice([CHEAP, DEAR, FallbackLLM(CHEAP, DEAR)])
+        return {"llm": llm, "llm_config": config}
+
+    def condition(self):
+        return {"when": self.maybe(0.35, coin, other_coin), "limit": self.maybe(0.25, 1, 2)}
+
+    def team(self, size, depth):
+        names, agents = [self.name("agent") for _ in range(size)], {}
+        for name in names:
+            ways = [
+                Handoff(
+                    lambda other=other: agents[other],
+                    on_handoff=self.maybe(0.15, code),
+                    config=HandoffConfig(self.random.choice(["raise", "continue"])),
+                )
+                for other in names
+                if other != name or self.chance(0.1)
+            ]
+            agents[name] = self.agent(name, ways, depth)
+        return list(agents.values())
+
+    def agent(self, name, ways, depth):
+        tools = list(self.tools)
+        if depth and self.chance(0.3):
+            inner = self.team(self.random.choice([1, 1, 2]), depth - 1)[0]
+            limits = {"max_turns": self.maybe(0.5, 1, 3), "budget": self.budget(0.1)}
+            tools += [inner.as_tool(**limits, **self.options())] * 2
+        common = {
+            "input_guardrails": self.guardrails(),
+            "output_guardrails": self.guardrails(),
+            "max_concurrent_tools": self.random.choice([1, 2, 16]),
+            **self.model(),
+        }
+        if self.chance(0.2):
+            return Agent(name, tools=self.some(tools, 2), handoffs=self.some(ways, 2), **common)
+        names = [f"s{at}" for at in range(self.random.randint(1, 4))]
+        states = [
+            State(
+                each,
+                tools=self.some(tools, 2),
+                handoffs=self.some(ways, 1),
+                max_turns=self.limit(0.3, 1, 2),
+                can_reply=self.chance(0.75),
+                next_prompt=self.maybe(0.25, *names),
+                **(self.model() if self.chance(0.2) else {}),
+            )
+            for each in names
+        ]
+        table = []
+        for state in states:
+            events = [on for t in state.tools for on in (t, t, t, failed(t), rejected(t))]
+            events += [REPLY] * state.can_reply + [EXHAUSTED] * 2 * bool(state.max_turns)
+            for on in self.some(events, 3):
+                to = self.random.choice([*names, *names, DONE, *ways[:1]])
+                table.append(Row(state.name, on, to, **self.condition()))
+        return Agent(name, states=states, table=table, **common)
+
+    def swarm(self, depth):
+        team = self.team(self.random.randint(2, 3), depth and depth - 1)
+        members = team[: self.random.randint(2, len(team))]
+        leaves = [
+            MemberReplied(self.random.choice(members)),
+            MemberTurns(self.random.randint(1, 4)),
+            Predicate(coin),
+            *(ToolSucceeded(name) for name in list(members[0].plan.tools)[:1]),
+        ]
+        a, b = self.random.sample(leaves, 2)
+        return Swarm(
+            self.name("swarm"),
+            members=members,
+            policy=self.random.choice(
+                ["handoff", "round_robin", lambda ctx, turns: ctx.context.choice(members)]
+            ),
+            until=self.random.choice([None, a, a | b, a & b]),
+            config=SwarmConfig(self.random.randint(0, 4), self.random.choice([3, 8])),
+            output_guardrails=self.guardrails(),
+        )
+
+    def node(self, depth):
+        kind = self.random.choice("aaaffhs" + "gppmm" * bool(depth))
+        fan = {
+            "max_concurrency": self.random.choice([1, 2, 16]),
+            "on_error": self.random.choice(["stop", "collect"]),
+        }
+        target = {
+            "a": lambda: self.team(self.random.choice([1, 1, 2]), depth and depth - 1)[0],
+            "f": lambda: code,
+            "h": lambda: HumanInput("Well?"),
+            "s": lambda: self.swarm(0),
+            "g": lambda: self.graph(depth - 1),
+            "p": lambda: Parallel(
+                {self.name("b"): self.node(depth - 1) for _ in range(self.random.randint(1, 3))},
+                **fan,
+            ),
+            "m": lambda: Map(self.node(depth - 1), max_items=self.random.randint(1, 3), **fan),
+        }[kind]()
+        return Node(
+            target,
+            input=lambda ctx: ["go"] * ctx.context.randint(0, 3) if kind == "m" else "go",
+            max_turns=self.maybe(0.5 if kind == "a" else 0.1, 1, 2, 4),
+            timeout=self.limit(0.3, 7) if kind == "f" else self.maybe(0.1, 15),
+            budget=self.budget(0.05),
+        )
+
+    def graph(self, depth):
+        names = [self.name("n") for _ in range(self.random.randint(1, 3))]
+        max_steps, table = self.maybe(0.3, 2, 5), []
+        for at, name in enumerate(names):
+            for _ in range(self.random.randint(0, 2)):
+                to, condition = self.random.choice([*names, DONE]), self.condition()
+                if to in names[: at + 1] and not max_steps:
+                    condition["limit"] = self.random.randint(1, 2)
+                delay = None if to is DONE else self.maybe(0.2, 3)
+                on = self.random.choice([OK, ERROR])
+                table.append(Row(name, on, to, delay=delay, **condition))
+            table.append(Row(name, OK, [*names, DONE][at + 1], when=self.maybe(0.1, coin)))
+        nodes = {name: self.node(depth) for name in names}
+        guardrails = self.guardrails()
+        return Graph(
+            self.name("graph"),
+            nodes=nodes,
+            table=table,
+            max_steps=max_steps,
+            input_guardrails=guardrails,
+        )
+
+    def rules(self, target):
+        agents = [each for each in target.reach if isinstance(each, Agent)]
+        tools = sorted({name for agent in agents for name in agent.plan.tools})
+        states = [f"{agent.name}.{state.name}" for agent in agents for state in agent.states]
+        states += [
+            f"{each.name}.{name}"
+            for each in target.reach
+            for name in getattr(each, "steps", None) or getattr(each, "plans", ())
+        ]
+        pick = self.random.choice
+        rules = []
+        for tool in tools:
+            rules += [
+                before(pick(tools), tool),
+                before(pick(tools), tool, when=coin),
+                at_most(tool, self.random.randint(0, 4)),
+                never_after(tool, pick(tools)),
+            ]
+            if states:
+                rules += [only_in(tool, pick(states), pick(states)), only_after(tool, pick(states))]
+        return [rule for rule in rules if _binds(target, rule)]
+
+
+def _binds(target, rule):
+    try:
+        Monitor(target, [rule])
+    except UsageError:  # No row has that guard.
+        return False
+    return True
+
+
+def generate(seed):
+    maker = Maker(seed)
+    limits = {"budget": maker.budget(0.2)}
+    kind = maker.random.choice("aaaggs")
+    if kind == "a":
+        target = maker.team(maker.random.choice([1, 1, 2, 3]), 1)[0]
+        limits["max_turns"] = maker.random.choice([1, 2, 3, 6, 12])
+    else:
+        target = maker.graph(2) if kind == "g" else maker.swarm(1)
+    return Case(target, maker.rules(target), limits)
+
+
+class World:
+    """Ends a run's effects at random, on a clock of its own, within their timeouts."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.trouble = self.random.choice([0, 0.03, 0.15])
+
+    def thread(self, case, monitor):
+        """The result and the seconds of each prompt."""
+        monitor.reset()
+        after, prompts = "", 1 if isinstance(case.target, Graph) else 3
+        for _ in range(prompts):
+            monitor.prompt()
+            options = {"context": self.random, "durable": False, "journal": prompts > 1}
+            run = Run(case.target, "go", after=after, **options, **case.limits)
+            self.drive(run)
+            for event in run.events():
+                observe(monitor, event)
+            yield run.result, run.now
+            after = run.dump() if prompts > 1 else ""
+
+    def drive(self, run):
+        due, pick = {}, self.random
+        while run.running or run.interrupts:
+            for effect in run.effects():
+                longest = effect.timeout or 9
+                took = pick.choice([0, longest * pick.random(), longest])
+                due[effect] = effect.until if isinstance(effect, Wait) else run.now + took
+            if run.interrupts and (not run.running or pick.random() < 0.5):
+                asked = pick.choice(run.interrupts)
+                yes = Approve() if asked.kind == "approval" else Answer("go")
+                run.answer({asked.id: pick.choice([yes, yes, Reject()])})
+            elif pick.random() < self.trouble / 4:
+                run.cancel()
+            elif due:
+                effect = min(due, key=lambda each: (not each.cancelled, due[each]))
+                at = due.pop(effect)
+                if not effect.cancelled:
+                    run.feed(effect, self.outcome(effect), at=at)
+                elif not isinstance(effect, Wait):
+                    late = isinstance(effect, RunTool) and pick.random() < 0.5
+                    run.feed(effect, Returned("ok") if late else Cut.INTERRUPTED)
+
+    def outcome(self, effect):
+        pick = self.random
+        trouble = pick.random() < self.trouble
+        if isinstance(effect, Wait):
+            return Returned()
+        if trouble and effect.timeout and pick.random() < 0.3:
+            return Cut.TIMED_OUT
+        if isinstance(effect, RunGuardrail):
+            return Returned(Verdict.trip("no") if trouble else Verdict.allow())
+        if isinstance(effect, CallModel):
+            return self.reply(effect, trouble)
+        if isinstance(effect, RunTool) and pick.random() < 0.15:
+            return Raised(ToolRetry("again"))
+        return Raised(RuntimeError("code")) if pick.random() < 0.2 else Returned("ok")
+
+    def reply(self, effect, trouble):
+        pick, request = self.random, effect.request
+        used = TokenUsage(min(MAX_INPUT, 500), request.max_output_tokens or 20)
+        if trouble:
+            wait = pick.choice([None, 120])
+            return Raised(LLMError("busy", kind="server", retry_after=wait, usage=used))
+        if pick.random() < 0.25:
+            return Returned(LLMResponse("text", usage=used))
+        names = [*(tool.name for tool in request.tools)] * 4 + list("abcd")
+        calls = [call(pick.choice(names), input="go") for _ in range(pick.choice([1, 1, 2, 3, 5]))]
+        return Returned(LLMResponse("", tuple(calls), used, "tool_calls"))
