@@ -19,6 +19,7 @@ from haltwise.engine.interrupts import Decision, Interrupt
 from haltwise.engine.options import Options, Override
 from haltwise.engine.result import RunResult
 from haltwise.engine.runner import RunOptions, launch, relaunch
+from haltwise.engine.tasks import task_group
 from haltwise.evals.case import Case, Evaluator, Expectations, Grade, Sample, evaluators
 from haltwise.evals.evaluators import ends
 from haltwise.evals.pool import Account, Pool
@@ -29,7 +30,6 @@ from haltwise.states.callback import is_async
 from haltwise.states.definition import Definition
 from haltwise.states.names import as_tuple, require_distinct
 from haltwise.states.run_table import split
-from haltwise.tasks import task_group
 
 _COMPLETES = ends("completed")
 
