@@ -36,8 +36,9 @@ class Price:
     def __post_init__(self) -> None:
         for name in ("input", "output", "cached_input", "cache_write", "per_request"):
             require_amount(f"Price.{name}", getattr(self, name), zero=True, money=True)
-        if None in (self.input, self.output, self.per_request):
-            raise UsageError("Price.input, output and per_request must be numbers, not None.")
+        for name in ("input", "output", "per_request"):
+            if getattr(self, name) is None:
+                raise UsageError(f"Price.{name} must be a finite number of at least 0, not None.")
         for start, _ in self.tiers:
             require_count("A price tier's start", start, 0, optional=False)
         given = (self.input, self.cached_input, self.cache_write, self.output)

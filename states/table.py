@@ -72,7 +72,19 @@ class _Transition(transitions.Transition):
         return True
 
 
+class _Event(transitions.Event):
+    """Likewise. The first transition whose conditions hold is taken."""
+
+    def _trigger(self, event_data: transitions.EventData) -> bool:
+        cursor: Any = event_data.model
+        for transition in self.transitions[cursor.state]:  # noqa: SIM110 - a generator is slower
+            if transition.execute(event_data):
+                return True
+        return False
+
+
 class _Machine(transitions.Machine):
+    event_cls = _Event
     transition_cls = _Transition
 
 
