@@ -22,7 +22,10 @@ from haltwise.temporal.activity import Performer
 from haltwise.temporal.registry import Limits, Registry, by_name
 from haltwise.temporal.switchboard import Switchboard
 
-_LIBRARIES = ("haltwise", "genai_prices", "structlog", "transitions")
+_LIBRARIES = (
+    *("haltwise", "genai_prices", "structlog", "transitions"),
+    *("pydantic_core", "annotated_types"),  # Older SDKs pass only pydantic itself through.
+)
 
 
 class HaltwisePlugin(SimplePlugin):

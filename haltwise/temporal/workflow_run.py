@@ -62,7 +62,7 @@ class WorkflowRun(Generic[OutputT]):
             on_event=on_event,
             raise_on_error=raise_on_error,
         )
-        self._launch = launch(Definition, target, prompt, options, max_turns)  # type: ignore[type-abstract]
+        self._launch = launch(Definition, target, prompt, options, max_turns)
         start = self._board.registry.dump_call(target, prompt, self._launch.options)
         start.update(
             run=self._id, after=inflate(after) if after else "", resume=resume and inflate(resume)

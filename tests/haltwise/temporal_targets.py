@@ -350,9 +350,7 @@ payer = Agent(
 
 async def pay_inside(folder: str) -> str:
     note(folder, "entered")
-    said = (await Runner.arun(payer, folder)).final_output
-    die_once(folder, "host")
-    return said
+    return (await Runner.arun(payer, folder)).final_output
 
 
 TARGETS = {

@@ -34,18 +34,18 @@ class Fleet:
     def __init__(self, stack):
         self.stack, self.queue, self.alive = stack, uuid.uuid4().hex, []
 
-    def fill(self):
+    def add(self):
         command = [sys.executable, "-m", "tests.haltwise.temporal_worker", self.queue]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.alive = [each for each in self.alive if each.poll() is None]
-        while len(self.alive) < 2:
-            process = subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
-            self.alive.append(self.stack.enter_context(process))
-            self.stack.callback(process.kill)
-            assert process.stdout.readline() == b"ready\n"
+        process = subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
+        self.alive.append(self.stack.enter_context(process))
+        self.stack.callback(process.kill)
+        assert process.stdout.readline() == b"ready\n"
 
-    async def start(self, target, folder, dies_in):
-        self.fill()
+    async def start(self, target, folder, dies_in, workers=2):
+        self.alive = [each for each in self.alive if each.poll() is None]
+        while len(self.alive) < workers:
+            self.add()
         (folder / dies_in).touch()
         job = Job(target, str(folder), budget=BUDGET)
         client = await connect()
@@ -92,11 +92,14 @@ async def test_a_payment_whose_worker_died_is_put_to_a_human_and_not_made_again(
     assert (ending["output"], done) == ("It is confirmed.", {"request": 2, "paid": 1})
 
 
-async def test_code_that_is_entered_again_finds_its_run_done(fleet, tmp_path):
-    handle = await fleet.start("pay_inside", tmp_path, "host")
+async def test_a_run_outlives_the_code_that_started_it_which_then_finds_it_done(fleet, tmp_path):
+    # With one worker, the node dies together with its run's second request.
+    handle = await fleet.start("pay_inside", tmp_path, "request", workers=1)
+    fleet.alive[0].wait()
+    fleet.add()
     ending, done = await fleet.finish(handle, tmp_path)
     assert ending["output"] == "It is paid."
-    assert done == {"entered": 2, "request": 2, "paid": 1}
+    assert done == {"entered": 2, "request": 3, "paid": 1}
 
 
 async def test_idempotent_code_that_keeps_losing_its_worker_fails_in_the_end():
