@@ -1,0 +1,392 @@
+"""Spans and metrics, as the real SDK exports them."""
+
+import json
+
+import anyio
+import pytest
+
+from haltwise import (
+    DONE,
+    ERROR,
+    OK,
+    Agent,
+    Approve,
+    BudgetConfig,
+    Graph,
+    Handoff,
+    LLMConfig,
+    LLMError,
+    LLMRetryPolicy,
+    Map,
+    MemoryCheckpointer,
+    Node,
+    OpenAIChat,
+    Parallel,
+    Price,
+    Row,
+    Runner,
+    State,
+    Swarm,
+    TokenUsage,
+    function_tool,
+)
+from haltwise.testing import ScriptedLLM, call
+from tests.engine.kit import agent, allows, always, chain, guard, node, stream_of, tool, trips
+
+pytest.importorskip("opentelemetry.sdk", reason="needs opentelemetry-sdk, from the dev extra")
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import SpanKind, StatusCode, get_current_span
+
+from haltwise.otel import instrument, uninstrument
+
+pytestmark = pytest.mark.anyio
+
+CHAT, SECRET = "chat ScriptedLLM", "hunter2"
+
+
+class Telemetry(SimpleSpanProcessor):
+    def __init__(self):
+        super().__init__(InMemorySpanExporter())
+        self.started, self.reader, self.provider = 0, InMemoryMetricReader(), TracerProvider()
+        self.provider.add_span_processor(self)
+        self.tracer, self.meters = self.provider.get_tracer("app"), MeterProvider([self.reader])
+
+    def on(self, **options):
+        instrument(tracer_provider=self.provider, meter_provider=self.meters, **options)
+
+    def on_start(self, span, parent_context=None):
+        self.started += 1
+
+    @property
+    def spans(self):
+        ended = self.span_exporter.get_finished_spans()
+        assert len(ended) == self.started, "a span was left open"
+        return sorted(ended, key=lambda span: span.start_time)
+
+    def named(self, name):
+        return [span for span in self.spans if span.name == name]
+
+    def of(self, name, attribute):
+        return [span.attributes.get(attribute) for span in self.named(name)]
+
+    def tree(self, parent=None):
+        """Each span as its name, or as a dict from its name to its children."""
+        mine = [s for s in self.spans if (s.parent and s.parent.span_id) == parent]
+        pairs = ((span.name, self.tree(span.context.span_id)) for span in mine)
+        return [{name: children} if children else name for name, children in pairs]
+
+    def points(self, name):
+        (scope,) = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
+        return [
+            p for metric in scope.metrics if metric.name == name for p in metric.data.data_points
+        ]
+
+    def everything(self):
+        return "".join(s.to_json() for s in self.spans) + self.reader.get_metrics_data().to_json()
+
+
+@pytest.fixture
+def otel(caplog):
+    telemetry = Telemetry()
+    telemetry.on()
+    yield telemetry
+    uninstrument()
+    assert [r.message for r in caplog.get_records("call") if "opentelemetry" in r.name] == []
+
+
+# Nesting.
+
+
+async def test_a_run_nests_under_the_callers_span_and_a_tools_own_spans_under_the_tool(otel, go):
+    def blocking() -> str:
+        with otel.tracer.start_as_current_span("query"):
+            return Runner.run(agent("Hi.", name="inner"), "Go.").final_output
+
+    async def awaiting() -> str:
+        with otel.tracer.start_as_current_span("fetch"):
+            return "ok"
+
+    script = call(blocking), call(awaiting), "Done."
+    target = agent(*script, tools=[blocking, awaiting], input_guardrails=[allows()])
+    with otel.tracer.start_as_current_span("request") as request:
+        await go(target)
+        assert get_current_span() is request
+    run = [
+        "guardrail guard",
+        CHAT,
+        {"execute_tool blocking": [{"query": [{"invoke_agent inner": [CHAT]}]}]},
+        CHAT,
+        {"execute_tool awaiting": ["fetch"]},
+        CHAT,
+    ]
+    assert otel.tree() == [{"request": [{"invoke_agent a": run}]}]
+
+
+@pytest.mark.virtual_time
+async def test_concurrent_runs_of_one_agent_in_one_tool_keep_their_own_spans(otel, go):
+    worker = agent(call("work"), "Done.", name="w", tools=[tool("work", after=1)])
+
+    async def fan() -> str:
+        async with anyio.create_task_group() as group:
+            for _ in range(3):
+                group.start_soon(Runner.arun, worker, "Go.")
+        return "ok"
+
+    await go(agent(call(fan), "Done.", tools=[fan]))
+    each = {"invoke_agent w": [CHAT, "execute_tool work", CHAT]}
+    assert otel.tree() == [{"invoke_agent a": [CHAT, {"execute_tool fan": [each] * 3}, CHAT]}]
+
+
+@pytest.mark.virtual_time
+async def test_graphs_branches_swarms_handoffs_and_agents_as_tools_nest_as_they_run(otel, go):
+    async def own(value):
+        await anyio.sleep(1)
+        with otel.tracer.start_as_current_span("own"):
+            return value
+
+    poet = Agent("poet", llm=always("Verse."))
+    to_poet = Handoff(poet, on_handoff=node())
+    editor = agent(call("poet", input="x"), "Ok.", name="editor", tools=[poet.as_tool()])
+    graph = chain(
+        each=Node(Map(own, max_items=2), input=lambda ctx: [1, 2]),
+        both=Parallel(wait=node(after=1), team=Swarm("team", members=[editor])),
+        last=agent(call("transfer_to_poet"), handoffs=[to_poet]),
+    )
+    assert (await go(graph)).status == "completed"
+    ((each, both, last),) = otel.tree()[0].values()
+    assert each == {"node each": [{"item": ["own"]}] * 2}
+    edit = [CHAT, {"execute_tool poet": [{"invoke_agent poet": [CHAT]}]}, CHAT]
+    team = {"invoke_workflow team": [{"invoke_agent editor": edit}]}
+    assert sorted(both["node both"], key=str) == ["node wait", team]
+    assert last == {"invoke_agent a": [CHAT, "handoff poet", CHAT]}
+    assert otel.of(CHAT, "gen_ai.agent.name")[-2:] == ["a", "poet"]
+    (fan,), (after,) = otel.named("node both"), otel.named("invoke_agent a")
+    assert otel.named("invoke_workflow team")[0].end_time <= fan.end_time <= after.start_time
+
+
+async def test_separate_runs_are_separate_traces_and_instrumenting_twice_adds_nothing(otel):
+    otel.on()
+    async with anyio.create_task_group() as group:
+        for _ in range(2):
+            group.start_soon(Runner.arun, agent("Hi."), "Go.")
+    uninstrument()
+    await Runner.arun(agent("Hi."), "Go.")
+    assert otel.tree() == [{"invoke_agent a": [CHAT]}] * 2
+
+
+# Attributes and metrics.
+
+
+async def test_spans_and_metrics_agree_with_the_ledger(otel):
+    model = ScriptedLLM(
+        [call("verify"), "Done."], usage=TokenUsage(900, 100, 300), price=Price(input=10, output=10)
+    )
+    desk = Agent(
+        "desk",
+        llm=model,
+        llm_config=LLMConfig(temperature=0.5, max_output_tokens=200),
+        states=[State("identify", tools=[tool("verify")]), State("verified")],
+        table=[Row("identify", "verify", "verified")],
+    )
+    result = await Runner.arun(desk, "Go.", checkpointer=MemoryCheckpointer(), thread_id="t-1")
+    first = otel.named(CHAT)[0]
+    assert first.kind is SpanKind.CLIENT
+    assert {key: value for key, value in first.attributes.items() if "gen_ai" in key} == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "custom",
+        "gen_ai.conversation.id": "t-1",
+        "gen_ai.agent.name": "desk",
+        "gen_ai.output.type": "text",
+        "gen_ai.request.model": "ScriptedLLM",
+        "gen_ai.request.temperature": 0.5,
+        "gen_ai.request.max_tokens": 200,
+        "gen_ai.response.finish_reasons": ("tool_call",),
+        "gen_ai.usage.input_tokens": 900,
+        "gen_ai.usage.output_tokens": 100,
+        "gen_ai.usage.cache_read.input_tokens": 300,
+        "gen_ai.usage.cache_creation.input_tokens": 0,
+    }
+    assert otel.of(CHAT, "haltwise.state") == ["identify", "verified"]
+    assert otel.of("execute_tool verify", "haltwise.state") == ["identify"]
+    assert otel.of("invoke_agent desk", "haltwise.state") == ["verified"]
+    assert otel.of("execute_tool verify", "gen_ai.tool.call.id") == [result.new_items[0].call.id]
+    tokens = otel.points("gen_ai.client.token.usage")
+    assert {p.attributes["gen_ai.token.type"]: p.sum for p in tokens} == {
+        "input": 1800,
+        "output": 200,
+    }
+    assert [p.value for p in otel.points("haltwise.cost")] == [float(result.usage.cost)]
+    durations = otel.points("gen_ai.client.operation.duration")
+    assert {p.attributes["gen_ai.operation.name"]: p.count for p in durations} == {
+        "chat": 2,
+        "execute_tool": 1,
+        "invoke_agent": 1,
+    }
+
+
+async def test_a_provider_goes_by_the_conventions_name_for_it(otel):
+    class Offline(OpenAIChat):
+        acomplete = always("Hi.").acomplete
+
+    model = Offline("small", base_url="http://127.0.0.1:9/v1", vendor="mistral")
+    await Runner.arun(Agent("a", llm=model), "Go.")
+    assert otel.of("chat small", "gen_ai.provider.name") == ["mistral_ai"]
+
+
+@pytest.mark.virtual_time
+async def test_each_attempt_has_a_span_and_an_estimate_is_not_reported_as_usage(otel, go):
+    model = ScriptedLLM([LLMError("dropped", kind="connection"), "Hi."])
+    await go(Agent("a", llm=model, llm_config=LLMConfig(retry_policy=LLMRetryPolicy(1))))
+    assert otel.of(CHAT, "error.type") == ["connection", None]
+    assert otel.of(CHAT, "gen_ai.usage.input_tokens") == [None, 10]
+    assert otel.named("invoke_agent a")[0].status.status_code is StatusCode.UNSET
+
+
+# Endings. Reading the spans also checks that none is open.
+
+
+async def test_a_failure_marks_its_spans_with_the_type_of_the_error(otel, go):
+    await go(chain(only=agent(call("work"), tools=[tool("work", KeyError("x"))])))
+    failed = [s for s in otel.spans if s.status.status_code is StatusCode.ERROR]
+    assert [(span.name, span.attributes["error.type"]) for span in failed] == [
+        ("invoke_workflow g", "ToolError"),
+        ("invoke_agent a", "ToolError"),
+        ("execute_tool work", "KeyError"),
+    ]
+
+
+async def test_a_run_that_its_budget_stops_at_once_still_has_a_span(otel, go):
+    await go(agent("Hi."), budget=BudgetConfig(turn_budget=0))
+    assert otel.of("invoke_agent a", "error.type") == ["BudgetExceeded"]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+async def test_a_pause_ends_its_spans_and_the_resume_has_the_same_run_id(otel, stored):
+    payer = agent(call("pay"), "Paid.", tools=[tool("pay", requires_approval=True)])
+    store = {"checkpointer": MemoryCheckpointer()} if stored else {}
+    paused = await Runner.arun_graph(chain(only=payer), "Go.", **store)
+    assert otel.of("invoke_agent a", "haltwise.status") == ["paused"]
+    await Runner.aresume(paused, answers={paused.interrupts[0].id: Approve()})
+    assert otel.tree() == [
+        {"invoke_workflow g": [{"invoke_agent a": [CHAT]}]},
+        {"invoke_workflow g": [{"invoke_agent a": ["execute_tool pay", CHAT]}]},
+    ]
+    assert otel.of("invoke_workflow g", "haltwise.status") == ["paused", "completed"]
+    assert len({span.attributes["haltwise.run_id"] for span in otel.spans}) == 1
+
+
+async def test_a_pause_inside_a_tools_own_run_leaves_no_span_open(otel):
+    payer = agent(call("pay"), "Paid.", name="p", tools=[tool("pay", requires_approval=True)])
+
+    async def delegate(value):
+        return (await Runner.arun(payer, "Pay.")).final_output
+
+    await Runner.arun_graph(chain(only=Node(delegate, idempotent=True)), "Go.")
+    assert [span.attributes["haltwise.status"] for span in otel.spans] == [
+        *["paused"] * 3,
+        "completed",
+    ]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("content", [False, True])
+@pytest.mark.parametrize("how", ["outside", "stream"])
+async def test_cancellation_ends_every_span(otel, how, content):
+    async def delegate(value):
+        await Runner.arun(Agent("slow", llm=always("Hi.", None)), "Go.")
+
+    otel.on(content=content)
+    graph = chain(both=Parallel(nested=delegate, plain=node(after=None)))
+    if how == "outside":
+        with anyio.move_on_after(1):
+            await Runner.arun_graph(graph, "Go.")
+    else:
+        async with stream_of(graph):
+            await anyio.sleep(1)
+    assert [span.attributes["haltwise.status"] for span in otel.spans] == ["cancelled"] * 6
+
+
+# Content.
+
+
+@function_tool(name="look", input_guardrails=[trips()])
+async def look_guarded(n: str) -> str:
+    return n
+
+
+def secretive(**options):
+    script = call("look", n=7391), f"It is {SECRET}."
+    return agent(*script, instructions="Be brief.", tools=[tool("look", SECRET)], **options)
+
+
+async def test_there_is_no_content_unless_it_is_asked_for(otel, go):
+    await go(secretive(), SECRET)
+    await go(agent(call("look"), tools=[tool("look", KeyError(SECRET))]))
+    await go(agent(LLMError(SECRET)))
+    await go(agent("Hi.", output_guardrails=[guard(ValueError(SECRET))]))
+    assert len(otel.named("invoke_agent a")) == 4
+    assert SECRET not in otel.everything()
+    assert "Be brief" not in otel.everything()
+
+
+async def test_content_has_the_conventions_form(otel, go):
+    otel.on(content=True)
+    await go(secretive(output_guardrails=[allows()]), "Tell me.")
+    (key,) = otel.of("execute_tool look", "gen_ai.tool.call.id")
+    made = {"type": "tool_call", "id": key, "name": "look", "arguments": '{"n":7391}'}
+    assert json.loads(otel.of(CHAT, "gen_ai.input.messages")[1]) == [
+        {"role": "user", "parts": [{"type": "text", "content": "Tell me."}]},
+        {"role": "assistant", "parts": [made]},
+        {"role": "tool", "parts": [{"type": "tool_call_response", "id": key, "response": SECRET}]},
+    ]
+    parts = [{"type": "text", "content": f"It is {SECRET}."}]
+    for name in (CHAT, "invoke_agent a"):
+        answer = json.loads(otel.of(name, "gen_ai.output.messages")[-1])
+        assert answer == [{"role": "assistant", "parts": parts, "finish_reason": "stop"}]
+    assert "Be brief." in otel.of(CHAT, "gen_ai.system_instructions")[0]
+    assert otel.of("execute_tool look", "gen_ai.tool.call.result") == [SECRET]
+    first, second = otel.named(CHAT)
+    assert first.end_time <= second.start_time
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(
+    ("target", "prompt"),
+    [
+        (agent("Hi.", input_guardrails=[trips(1, run_in_parallel=True)]), SECRET),
+        (agent(SECRET, output_guardrails=[trips()]), "Go."),
+        (agent(SECRET, output_guardrails=[guard(None)]), "Go."),
+        (agent(call("look"), tools=[tool("look", SECRET, output_guardrails=[trips()])]), "Go."),
+        (agent(call("look", n=SECRET), tools=[look_guarded]), "Go."),
+        (chain(only=agent(SECRET), options={"output_guardrails": [trips()]}), "Go."),
+        (
+            Graph(
+                "g",
+                nodes={
+                    "slow": Node(agent(SECRET, output_guardrails=[trips(5)]), timeout=1),
+                    "other": node(),
+                },
+                table=[Row("slow", OK, DONE), Row("slow", ERROR, "other"), Row("other", OK, DONE)],
+            ),
+            "Go.",
+        ),
+    ],
+    ids=["input", "output", "no-verdict", "result", "arguments", "further-out", "verdict-cut-off"],
+)
+async def test_what_a_guardrail_did_not_pass_is_in_no_span(otel, go, target, prompt):
+    otel.on(content=True)
+    await go(target, prompt)
+    assert otel.named(CHAT)
+    assert SECRET not in otel.everything()
+
+
+async def test_a_failed_run_shows_the_history_that_its_result_does(otel, go):
+    otel.on(content=True)
+    await go(secretive(), max_turns=1)
+    history = json.loads(otel.of("invoke_agent a", "gen_ai.input.messages")[0])
+    assert [message["role"] for message in history] == ["user", "assistant", "tool"]
