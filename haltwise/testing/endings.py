@@ -97,11 +97,14 @@ def check_errors(result: RunResult[Any], faults: Sequence[Fault]) -> None:
             raise Broken(RESOLVER, f"{error!r} should have won over {winner or result.status!r}.")
 
 
-def check_history(messages: Sequence[Any]) -> None:
+def check_history(messages: Sequence[Any], earlier: set[str]) -> None:
+    """`earlier` has the ids of the calls before these messages, and gains theirs."""
     whole: list[Message] = [each for each in messages if isinstance(each, Message)]
     ids = [call.id for each in whole if isinstance(each, AssistantMessage) for call in each.calls]
     problem = history_problem(whole)
-    if problem or len(set(ids)) < len(ids):
+    expected = len(earlier) + len(ids)
+    earlier.update(ids)
+    if problem or len(earlier) < expected:
         problem = problem or "two calls have one id"
         raise Broken(FULL_RESULT, f"No provider would accept the history: {problem}.")
 
@@ -113,7 +116,10 @@ def check_request(request: LLMRequest, instructions: Iterable[object]) -> None:
     words = " ".join(map(str, written)).split()
     if not any(map(callable, written)) and (request.instructions or "").split() != words:
         raise Broken(NO_HIDDEN_TOKENS, f"The instructions were {request.instructions!r}.")
-    check_history(request.messages)
+    memo = getattr(request.messages, "memo", {})  # So that a long run is read only once.
+    done, ids = memo.get(check_request, (0, set()))
+    check_history(request.messages[done:], ids)
+    memo[check_request] = max(done, len(request.messages)), ids
 
 
 def check_usage(usage: Usage, billed: Mapping[str, int], root: Watch) -> None:
@@ -150,7 +156,7 @@ def check_limits(result: RunResult[Any], subject: Subject, seconds: float, repea
 
 def check_items(result: RunResult[Any], returned: Iterable[str]) -> None:
     """`returned` names each call that gave a result, outside any agent used as a tool."""
-    check_history(result.to_input_list())
+    check_history(result.to_input_list(), set())
     if result.status != "completed" and result.final_output is not None:
         raise Broken(FULL_RESULT, f"A {result.status} run has an output.")
     calls = [item.call for item in result.new_items if isinstance(item, ToolCallItem)]

@@ -13,6 +13,7 @@ from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
 from haltwise.states.names import as_tuple, suggest
+from haltwise.states.row import Row
 from haltwise.states.swarm import Swarm
 from haltwise.testing.report import Failure, FuzzReport, transcript
 from haltwise.testing.shrink import shrink
@@ -26,7 +27,7 @@ from haltwise.testing.world import Dice, World
 FINISHES = "A cooperative model can finish"
 
 _PROBES = 40
-_ROOM = 10
+_ROOM = 5
 """A probe has this many times `max_turns`, so that a long way is not taken for a loop."""
 
 _SIMPLEST = 6
@@ -57,12 +58,7 @@ def fuzz(
     failure = search.generate(runs) if script is None else search.follow(script)
     if failure is None and must_finish:
         failure = search.find_loop()
-    untaken = tuple(
-        f"{each.name}: {row!r}"
-        for each in target.reach
-        for number, row in enumerate(getattr(each, "table", ()))
-        if (each, number) not in search.rows
-    )
+    untaken = tuple(f"{each.name}: {row!r}" for each, row in search.untaken())
     endings = dict(search.endings.most_common())
     return FuzzReport(target.name, search.runs, seed, endings, untaken, failure)
 
@@ -93,7 +89,7 @@ def assert_terminates(
 
 
 class _Search:
-    """Half of the runs go on from a place that few have reached, so deep states get their share.
+    """Half of the runs go on from a place that few have reached, or that has a row not yet taken.
 
     Hypothesis makes a pool of values for each strategy. Drawing from a pool is many times
     quicker than a Hypothesis example for each run.
@@ -101,7 +97,7 @@ class _Search:
 
     def __init__(self, subject: Subject, runs: int, seed: int) -> None:
         self._subject, self._seed, self._random = subject, seed, Random(seed)
-        self._pool_size = min(40 + runs // 10, 1000)
+        self._pool_size = min(24 + runs // 20, 1000) + 30 * min(len(subject.values.hints), 8)
         self._pools: dict[Strategy, list[Any]] = {}
         self._dice = Dice(self._random.randrange, self._draw)
         self._sources: dict[tuple[str, str], Strategy] = {}
@@ -109,7 +105,7 @@ class _Search:
         self._visits: Counter[Place] = Counter()
         self._escaped: set[Place] = set()
         self.runs = 0
-        self.rows: set[tuple[Definition, int]] = set()
+        self._rows: set[tuple[Definition, int]] = set()
         self.endings: Counter[str] = Counter()
 
     def _draw(self, strategy: Strategy, what: str) -> Any:
@@ -124,14 +120,26 @@ class _Search:
 
     def generate(self, runs: int) -> Failure | None:
         for number in range(runs):
-            way: list[Step] = []
-            if number % 2 and self._ways:
-                way = self._ways[min(self._visits, key=self._visits.__getitem__)]
+            places = self._with_rows_untaken() if number % 4 == 1 else []
+            place = min(places or self._visits, key=self._visits.__getitem__, default=None)
+            way = self._ways[place] if place and number % 2 else []
             simulation, broken = self._explore(self._subject, way, cooperative=False)
             self._note(simulation)
             if broken:
                 return _failure(*self._follow(self._shrunk(simulation.steps, broken)), broken)
         return None
+
+    def untaken(self) -> list[tuple[Definition, Row]]:
+        return [
+            (each, row)
+            for each in self._subject.target.reach
+            for number, row in enumerate(getattr(each, "table", ()))
+            if (each, number) not in self._rows
+        ]
+
+    def _with_rows_untaken(self) -> list[Place]:
+        places = ((each, row.source) for each, row in self.untaken())
+        return [place for place in places if place in self._ways]
 
     def follow(self, script: Sequence[Step]) -> Failure | None:
         names = self._subject.names
@@ -155,7 +163,7 @@ class _Search:
 
     def _note(self, simulation: Simulation) -> None:
         self.runs += 1
-        self.rows |= simulation.coverage.rows
+        self._rows |= simulation.coverage.rows
         self._escaped |= simulation.coverage.escaped
         self.endings.update(
             type(result.error).__name__ if result.error else result.status

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from anyio.from_thread import start_blocking_portal
@@ -92,9 +93,10 @@ class Simulation:
         self._context = subject.context_factory() if subject.context_factory else subject.context
         self._modes: set[str] = set()
         self._open: dict[Effect, float] = {}
+        self._input: dict[Effect, int] = {}
         self._timers: list[Wait] = []
         self._lost: dict[str, RunCode] = {}
-        self._now = 0.0
+        self._now, self._calls = 0.0, count(1)
         self.steps: list[Step] = []
         self.lines: list[object] = []
         self.results: list[RunResult[Any]] = []
@@ -299,7 +301,7 @@ class Simulation:
 
     def _end(self, effect: Effect, step: Step) -> None:
         # The mark tells this fault's error from any other in the result.
-        mark = f"(step {len(self.steps)})"
+        mark = f"(call {next(self._calls)})"
         outcome: Outcome
         if isinstance(effect, CallModel):
             said = model_outcome(step, f"The provider failed {mark}.")
@@ -318,7 +320,12 @@ class Simulation:
         self._feed(effect, outcome, mark)
 
     def _input_tokens(self, request: LLMRequest) -> int:
-        return request_bound(request) // (1 if self._dear else _BYTES_A_TOKEN)
+        memo = getattr(request.messages, "memo", {})
+        done, size = memo.get(Simulation, (0, 0))
+        size += sum(map(message_bound, request.messages[done:]))
+        memo[Simulation] = len(request.messages), size
+        size += request_bound(replace(request, messages=()))
+        return int(size) // (1 if self._dear else _BYTES_A_TOKEN)
 
     @property
     def _dear(self) -> bool:
@@ -330,7 +337,7 @@ class Simulation:
         cap = effect.request.max_output_tokens or DEFAULT_OUTPUT_CAP
         size = message_bound(AssistantMessage(said.text, said.calls)) - MESSAGE_ALLOWANCE
         output = cap if self._dear else min(cap, size // _BYTES_A_TOKEN + 1)
-        usage = TokenUsage(self._input_tokens(effect.request), output)
+        usage = TokenUsage(self._input.pop(effect), output)
         return Returned(said if "gets no usage" in self._modes else replace(said, usage=usage))
 
     def _call(self, effect: RunCode) -> Outcome:
@@ -371,8 +378,9 @@ class Simulation:
                 if isinstance(effect, RunCode) and not isinstance(effect, RunGuardrail):
                     self.lines.append(f"  {name_in_script(effect)} starts")
                 self._open[effect] = self._now
-                tokens = self._input_tokens(effect.request) if isinstance(effect, CallModel) else 0
-                oracle.began(effect, tokens)
+                if isinstance(effect, CallModel):
+                    self._input[effect] = self._input_tokens(effect.request)
+                oracle.began(effect, self._input.get(effect, 0))
             if cancelled := next((each for each in self._open if each.cancelled), None):
                 self._feed(cancelled, Cut.INTERRUPTED)
             elif not (run.running or run.interrupts):

@@ -53,7 +53,7 @@ def verdicts() -> st.SearchStrategy[Verdict]:
 @st.composite
 def replies(draw: st.DrawFn, request: LLMRequest) -> Reply:
     """What a hostile model may do with `request`, as a reply for `ScriptedLLM`."""
-    return _reply(_model(draw), request)
+    return _reply(_model(draw, (60,)), request)
 
 
 @st.composite
@@ -84,14 +84,14 @@ def _dice(draw: Callable[..., Any]) -> Dice:
     return Dice(lambda count: draw(st.integers(0, count - 1)), lambda strategy, _: draw(strategy))
 
 
-def _model(draw: Callable[..., Any]) -> Model:
+def _model(draw: Callable[..., Any], rates: tuple[int, ...] = (0, 15, 40)) -> Model:
     def answer(request: LLMRequest) -> str:
         if request.output is None:
             return str(draw(_VALUES.text))
         return to_json(draw(_VALUES.of_schema(request.output.schema))).decode()
 
     dice = _dice(draw)
-    habit, mischief = dice.one_of(HABITS), dice.one_of((0, 15, 40))
+    habit, mischief = dice.one_of(HABITS), dice.one_of(rates)
     return Model(dice, habit, mischief, lambda _, tool: _VALUES.of_schema(tool.schema), answer)
 
 

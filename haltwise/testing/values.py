@@ -42,13 +42,13 @@ class Values:
     """Strategies that often give one of `hints`: the constants that the user's guards look for."""
 
     def __init__(self, hints: Iterable[Any] = ()) -> None:
-        hints = list(dict.fromkeys(hints))
+        self.hints = hints = list(dict.fromkeys(hints))
         words = [hint for hint in hints if isinstance(hint, str)]
         numbers = [n for n in hints if type(n) in (int, float) and math.isfinite(n)]
         self._numbers = [n + by for n in numbers for by in (0, 1, -1)]
         self._words = st.sampled_from(words or ["a"])
         within = st.tuples(st.text(max_size=4), self._words).map(" ".join)
-        self.text: Strategy = st.one_of(self._words, st.text(max_size=12), within)
+        self.text: Strategy = st.one_of(st.text(max_size=12), self._words, within)
         scalars = self.text | st.booleans() | self._number({}, True) | st.none()
         fields = st.dictionaries(self._words, scalars, max_size=_ITEMS)
         self.anything: Strategy = st.one_of(scalars, st.lists(scalars, max_size=_ITEMS), fields)

@@ -30,7 +30,7 @@ Place = tuple[Definition, str | None]
 """An agent and its state, a graph and its node, or a swarm and its member."""
 
 
-class Broken(Exception):
+class Broken(AssertionError):
     """`check` names the promise, rule or invariant that a run did not keep."""
 
     def __init__(self, check: str, message: str) -> None:

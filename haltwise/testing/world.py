@@ -22,7 +22,16 @@ from haltwise.testing.values import Strategy, quotable
 
 T = TypeVar("T")
 
-HABITS = ("helpful", "helpful", "helpful", "many calls", "many calls", "endless", "ping-pong")
+HABITS = (
+    "helpful",
+    "helpful",
+    "helpful",
+    "many calls",
+    "many calls",
+    "endless",
+    "ping-pong",
+    "pushy",
+)
 _BROKEN = ('{"a": ', "", "[]", "null", '{"no_such_argument": 1}', '{"a": NaN}')
 _RATES = (0, 0, 5, 15, 40)
 
@@ -93,6 +102,8 @@ class Model:
             return list(self._last)
         count = 1 + dice.pick(5) if self.habit == "many calls" else 1
         self._last = [self._call(request, dice.one_of(offered)) for _ in range(count)]
+        if self.habit == "pushy" and self.unlisted:  # It acts as if its first call had gone well.
+            self._last.append(self._call(request, dice.one_of(self.unlisted)))
         return list(self._last)
 
     def _call(self, request: LLMRequest, tool: Schema) -> ToolCall:
@@ -108,6 +119,7 @@ class World:
     """
 
     _agent: Agent[Any]
+    _beside_a_fault: Sequence[Effect] = ()
 
     def __init__(
         self,
@@ -131,7 +143,7 @@ class World:
         """Take a new run along `way`, and then to its end."""
         dice = self._dice
         if not self._cooperative:
-            for mode, percent in zip(MODES, (25, 15, 35, 5), strict=True):
+            for mode, percent in zip(MODES, (20, 12, 35, 5), strict=True):
                 if dice.chance(percent):
                     simulation.perform(Step(RUN, mode))
         for step in way:
@@ -141,7 +153,7 @@ class World:
         while True:
             while not simulation.ended:
                 simulation.perform(self._next(simulation))
-            if self._cooperative or not (simulation.stored and dice.chance(40)):
+            if self._cooperative or not (simulation.stored and dice.chance(35)):
                 return
             simulation.perform(self._prompt())
 
@@ -171,13 +183,17 @@ class World:
             step = self._model.step(effect.request, handoffs)
         else:
             assert isinstance(effect, RunCode)
-            step = self._run(effect)
+            # Faults that overlap are what a resolver is for, so they come in bursts.
+            trouble = 70 if effect in self._beside_a_fault else self._trouble
+            step = self._run(effect, max(trouble, 20) if trouble and effects[1:] else trouble)
+        if step.does in ("raises", "trips", "fails", "refuses") and not self._cooperative:
+            self._beside_a_fault = effects
         return _placed(step, effect, simulation.fitting(step))
 
-    def _run(self, effect: RunCode) -> Step:
+    def _run(self, effect: RunCode, trouble: int) -> Step:
         dice, subject, who = self._dice, self._subject, name_in_script(effect)
         guardrail = isinstance(effect, RunGuardrail)
-        if dice.chance(self._trouble):
+        if dice.chance(trouble):
             if guardrail:
                 return Step(who, dice.one_of(("trips", "trips", "raises", "returns")))
             hints = isinstance(effect, RunTool) and dice.chance(25)
