@@ -12,6 +12,7 @@ agents:
     llm: local
     instructions: You run a refund desk.
     input_guardrails: [no_card_numbers]
+    start: identify
     states:
       identify:
         instructions: First verify the customer.

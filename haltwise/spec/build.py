@@ -183,17 +183,10 @@ class Builder:
     # Agents.
 
     def _agent(self, name: str, value: Value) -> Agent[Any]:
-        states = value.fields["states"].fields if "states" in value.fields else {}
+        states = _start_first(value, "states")
         rows = self._table(value, states, handoffs=True)
-        settings = options(
-            value,
-            "states",
-            "table",
-            "rules",
-            phrases=record(Phrases),
-            **self._stage,
-            **self._guards,
-        )
+        readers = {"phrases": record(Phrases), **self._stage, **self._guards}
+        settings = options(value, "start", "states", "table", "rules", **readers)
         settings["states"] = [
             make(state, State, key, **options(state, **self._stage))
             for key, state in states.items()
@@ -283,13 +276,14 @@ class Builder:
     # Graphs and swarms.
 
     def _graph(self, name: str, value: Value) -> Graph:
-        rows = self._table(value, value.data["nodes"].data, handoffs=False)
-        settings = options(value, "table", "rules", nodes=self._nodes, **self._guards)
+        places = _start_first(value, "nodes")
+        rows, nodes = self._table(value, places, handoffs=False), self._nodes(places)
+        settings = options(value, "start", "nodes", "table", "rules", **self._guards)
         with blame(value, rows):
-            return Graph(name, table=[row for row, _ in rows], **settings)
+            return Graph(name, nodes=nodes, table=[row for row, _ in rows], **settings)
 
-    def _nodes(self, value: Value) -> dict[str, Node]:
-        return {name: self._node(node) for name, node in value.data.items()}
+    def _nodes(self, given: Mapping[str, Value]) -> dict[str, Node]:
+        return {name: self._node(node) for name, node in given.items()}
 
     def _node(self, value: Value) -> Node:
         if not value.fields:
@@ -299,7 +293,7 @@ class Builder:
             given = options(
                 value,
                 run=self._runnable,
-                parallel=self._nodes,
+                parallel=lambda branches: self._nodes(branches.fields),
                 map=self._node,
                 ask=self._text,
                 output_type=self._type,
@@ -339,6 +333,18 @@ class Builder:
         rule = make(value, _RULES[kind], *value.data[kind].plain(), **settings)
         make(value, bind, target, [rule])
         return rule
+
+
+def _start_first(owner: Value, key: str) -> dict[str, Value]:
+    """Order cannot say where a run starts: a tool that sorts keys would move it past a check."""
+    places = owner.fields[key].fields if key in owner.fields else {}
+    start = owner.fields.get("start")
+    if start is None and len(places) > 1:
+        example = f"start: {next(iter(places))}"
+        raise owner.fields[key].error(f"Say where a run starts: add `{example}` beside {key!r}.")
+    if start and start.data not in places:
+        raise start.error(f"{start.data!r} is none of the {key}. {suggest(start.data, places)}")
+    return {start.data: places[start.data], **places} if start else places
 
 
 def _event(value: Value) -> ToolEvent | Signal | str:

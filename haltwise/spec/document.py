@@ -107,7 +107,7 @@ def parse(content: bytes, path: str) -> Value:
     try:
         return tree.grow(YAML(typ="safe", pure=True).parse(content))
     except MarkedYAMLError as error:
-        raise _syntax_error(error, path) from None
+        raise _syntax_error(error, content, path) from None
     except ReaderError as error:
         if error.encoding == "unicode":
             before = content.decode(errors="replace")[: error.position].encode()
@@ -121,12 +121,19 @@ def parse(content: bytes, path: str) -> Value:
         raise SpecError(f"This is not valid YAML 1.2: {error}.", path, tree.line) from None
 
 
-def _syntax_error(error: MarkedYAMLError, path: str) -> SpecError:
+def _syntax_error(error: MarkedYAMLError, content: bytes, path: str) -> SpecError:
     mark, began = error.problem_mark or error.context_mark, error.context_mark
     problem = f"This is not valid YAML: {error.problem}"
-    if error.context and began and began.line != mark.line:
+    if began and "simple key" in str(error.context):  # The parser notices only on the next line.
+        mark = began
+    elif error.context and began and began.line != mark.line:
         problem += f", {error.context} that begins on line {began.line + 1}"
-    if "'\\t'" in problem:
+    nearby = b"\n".join(content.splitlines()[max(mark.line - 1, 0) : mark.line + 1])
+    if "\N{NO-BREAK SPACE}".encode() in nearby:
+        problem += ". This line or the one above has a no-break space. Use a plain one"
+    elif re.search(rb"^\s*(```|//)", nearby, re.MULTILINE):
+        problem += ". Remove the ``` or // line. A comment begins with #"
+    elif "'\\t'" in problem:
         problem += ". Indent with spaces"
     elif "mapping values" in problem:
         problem += '. Check the indentation, and put text that has ": " in quotes'

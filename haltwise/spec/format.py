@@ -314,7 +314,8 @@ class State(Stage):
 
 
 class Agent(Stage, Definition):
-    states: dict[str, State | None] = about("The first is the initial one.")
+    start: Name = about("The initial state. It is needed if there are several.")
+    states: dict[str, State | None] = about()
     table: list[Line] = about("The first matching row wins.")
     max_concurrent_tools: Count = about()
     phrases: PhraseTable = about("Replacements for the strings that the protocol forces.")
@@ -355,7 +356,8 @@ class HumanInput(NodeOptions):
 
 
 class Graph(Definition):
-    nodes: dict[str, Step] = Field(min_length=1, description="The first is the entry.")
+    start: Name = about("The entry node. It is needed if there are several.")
+    nodes: dict[str, Step] = Field(min_length=1)
     table: list[Line]
     max_steps: Count = about("Node visits in all. With it, a cycle needs no limit.")
 

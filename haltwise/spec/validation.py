@@ -23,6 +23,8 @@ _USUAL = {
     "if": "when",
     "guard": "when",
     "model": "llm",
+    "initial": "start",
+    "entry": "start",
     "system": "instructions",
     "prompt": "instructions",
     "system_prompt": "instructions",

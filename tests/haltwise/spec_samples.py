@@ -103,6 +103,7 @@ agents:
     handoffs: [outside]
     max_concurrent_tools: 2
     phrases: {go_on: Weiter.}
+    start: asking
     states:
       asking:
         tools: [parts.py:look, pay_small, ask_writer]
@@ -148,6 +149,7 @@ agents:
 graphs:
   review:
     max_steps: 20
+    start: words
     nodes:
       words: split
       each: {map: shout, max_items: 5, max_concurrency: 2}

@@ -228,6 +228,14 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, save):
         assert outline(saved.get(name)) == outline(definition)
 
 
+def test_sorting_the_keys_does_not_move_where_a_run_starts(tmp_path):
+    path = write(tmp_path, spec_yaml="", parts_py=CODE)
+    path.write_bytes(as_json(SPEC.replace("asking", "waiting"), sort_keys=True))
+    loaded = spec.load_all(path)
+    assert loaded.get("front").plan.first.name == "waiting"
+    assert next(iter(loaded.get("review").steps)) == "words"
+
+
 def test_scalars_follow_yaml_1_2():
     text = b"{on: no, y: off, a: 010, b: 0o10, c: 1:30, d: 2024-01-02, e: 1e3, f: ~, 1: !!str 2}"
     assert document.parse(text, "").plain() == {

@@ -51,6 +51,8 @@ MISTAKES = [
     ("at_most: [pay_small, 2]", "at_most: [pay_small]", "needs another entry"),
     ("words: split", "words: [split]", "must be text, or a mapping with the key 'run' or"),
     ("api_key_env: BILLING_KEY", "api_key: sk-secret", "name its variable with 'api_key_env'"),
+    ("    start: asking\n", "", "add `start: asking` beside 'states'"),
+    ("start: words", "start: word", "Did you mean 'words'?"),
     # References.
     ("when: found", "when: fuond", "no 'fuond' in parts.py. Did you mean 'found'?"),
     ("when: found", "when: LIMIT", "'LIMIT' is of type int, not a function"),
@@ -93,6 +95,8 @@ MISTAKES = [
     ("    history: own\n", "    history: own\n    history: shared\n", "already on line"),
     ("    history: own", "\thistory: own", "Indent with spaces"),
     ("history: own", "history: own: x", 'put text that has ": " in quotes'),
+    ("history: own", "history:\xa0own", "no-break space"),
+    ("swarms:", "```\nswarms:", "Remove the ```"),
     ("history: own", "history: *own", "has that anchor"),
     ("history: own", "history: &self [*self]", "has that anchor"),
     ("history: own", "history: !!python/object/apply:os.getcwd []", "Tags are not read"),
