@@ -6,6 +6,8 @@ from decimal import Decimal
 
 import anyio
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from haltwise import (
@@ -47,7 +49,8 @@ from haltwise.evals import (
     path,
 )
 from haltwise.testing import ScriptedLLM, call
-from tests.engine.kit import act, agent, always, chain, node, tool
+from tests.engine.generate import World, delays, specs
+from tests.engine.kit import act, agent, always, chain, node, on_virtual_time, tool
 
 pytestmark = pytest.mark.anyio
 
@@ -359,6 +362,18 @@ async def test_the_sets_time_runs_out_at_once_and_the_request_in_flight_is_charg
     assert outcomes(report) == ["passed"] * 2 + ["unrun"] * 3
     assert (anyio.current_time() - began, report.stopped_by) == (5, "time_budget")
     assert (report.usage.requests, report.usage.estimated) == (3, True)
+
+
+@given(specs(approvals=True), delays(), st.integers(500, 20_000), st.integers(1, 6))
+def test_an_eval_of_any_machine_ends_within_its_budget(spec, waits, tokens, concurrency):
+    async def main():
+        target, budget = World(spec, waits).target, BudgetConfig(token_budget=tokens)
+        with anyio.fail_after(10**6):
+            return await evaluate(target, many(6), budget=budget, concurrency=concurrency)
+
+    report = on_virtual_time(main)
+    assert report.usage.total_tokens <= tokens
+    assert bool(report.total.unrun) == (report.stopped_by == "token_budget")
 
 
 # Mistakes.

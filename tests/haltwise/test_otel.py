@@ -4,6 +4,8 @@ import json
 
 import anyio
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from haltwise import (
     DONE,
@@ -31,7 +33,20 @@ from haltwise import (
     function_tool,
 )
 from haltwise.testing import ScriptedLLM, call
-from tests.engine.kit import agent, allows, always, chain, guard, node, stream_of, tool, trips
+from tests.engine.generate import World, budgets, delays, specs
+from tests.engine.kit import (
+    Go,
+    agent,
+    allows,
+    always,
+    chain,
+    guard,
+    node,
+    on_virtual_time,
+    stream_of,
+    tool,
+    trips,
+)
 
 pytest.importorskip("opentelemetry.sdk", reason="needs opentelemetry-sdk, from the dev extra")
 
@@ -309,6 +324,28 @@ async def test_cancellation_ends_every_span(otel, how, content):
         async with stream_of(graph):
             await anyio.sleep(1)
     assert [span.attributes["haltwise.status"] for span in otel.spans] == ["cancelled"] * 6
+
+
+@given(specs(approvals=True), delays(), st.none() | budgets(), st.booleans(), st.integers(0, 20))
+def test_any_run_is_one_closed_tree_with_a_span_for_each_request(spec, waits, budget, content, cut):
+    telemetry, ended = Telemetry(), []
+
+    async def main():
+        with anyio.move_on_after(cut or None):
+            ended.append(await Go()(World(spec, waits).target, budget=budget))
+
+    telemetry.on(content=content)
+    try:
+        on_virtual_time(main)
+    finally:
+        uninstrument()
+    spans = {span.context.span_id: span for span in telemetry.spans}
+    (root,) = [span for span in spans.values() if span.parent is None]
+    assert all(span is root or span.parent.span_id in spans for span in spans.values())
+    for result in ended:
+        assert root.attributes["haltwise.status"] == result.status
+        billed = sum(s.attributes.get("gen_ai.usage.input_tokens", 0) for s in spans.values())
+        assert billed == sum(entry.input_tokens for entry in result.ledger if not entry.estimated)
 
 
 # Content.
