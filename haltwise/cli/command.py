@@ -36,7 +36,9 @@ class Command(click.Command):
             code = Exit.INTERRUPTED
         except (click.ClickException, BrokenPipeError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and not users_line(error):
+                raise
             code = _report(terminal, error, ctx.params["as_json"])
         ctx.exit(code)
 
@@ -50,11 +52,13 @@ def show_traceback(terminal: Terminal, error: BaseException, *, always: bool = F
         terminal.err.say(*traceback.format_exception(error), end="")
 
 
-def _report(terminal: Terminal, error: Exception, as_json: bool) -> Exit:
+def _report(terminal: Terminal, error: BaseException, as_json: bool) -> Exit:
     if users_line(error):
-        message, code = explain(error), Exit.USAGE
+        message, code = explain(error), Exit.FAILED if isinstance(error, SystemExit) else Exit.USAGE
     elif isinstance(error, HaltwiseError):
         message, code = str(error), exit_for(error)
+    elif isinstance(error, UnicodeError):
+        message, code = f"The input is not valid text: {error}.", Exit.USAGE
     elif isinstance(error, OSError) and error.filename:
         message, code = f"{error.filename}: {error.strerror}.", Exit.USAGE
     else:

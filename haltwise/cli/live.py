@@ -50,6 +50,8 @@ class Live:
         match event:
             case events.TextDeltaEvent(path, text):
                 self._delta(path, text)
+            case events.RunItemEvent(path, MessageItem(role="user", text=text)):
+                self._line(path, ("model told ", "yellow"), wording.one_line(text, self._limit))
             case events.RunItemEvent(path, MessageItem() as message):
                 if not self._end_reply(path):
                     self._write(path, message.text, heading=True)

@@ -71,15 +71,14 @@ def chat(terminal: Terminal, target: str, thread: str | None, no_store: bool, **
     store = _store(flags["db"], thread, no_store) or MemoryCheckpointer()
     session = Session(terminal, loaded, store, thread, **flags)
     with session.opened() as unfinished:
-        code = session.resume() if unfinished else Exit.OK
+        endings = [session.resume() if unfinished else Exit.OK]
         lines = _lines(terminal)
-        while code is not Exit.PAUSED and (line := next(lines, "/exit").strip()) != "/exit":
+        while endings[-1] is not Exit.PAUSED and (line := next(lines, "/exit").strip()) != "/exit":
             if line:
-                ending = session.start(line, **limits)
-                # A person has seen each failure, but a script learns of one only from the code.
-                if ending is Exit.PAUSED or not (code or terminal.interactive):
-                    code = ending
-        return code
+                endings.append(session.start(_prompt(line, loaded, (), False), **limits))
+    # A person has seen each failure, but a script learns of one only from the code.
+    first_failure = Exit.OK if terminal.interactive else next(filter(None, endings), Exit.OK)
+    return Exit.PAUSED if endings[-1] is Exit.PAUSED else first_failure
 
 
 @command()
@@ -105,7 +104,8 @@ def _store(db: str, thread: str | None, no_store: bool) -> Checkpointer | None:
 
 
 def _prompt(text: str, target: Target, attach: Sequence[str], is_json: bool) -> Any:
-    if not text.strip():
+    # Python gives the bytes of an argument that are not text as surrogates, which this refuses.
+    if not text.encode().strip():
         raise UsageError("The prompt is empty.")
     if not is_json:
         return [text, *map(_attachment, attach)] if attach else text

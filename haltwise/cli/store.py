@@ -20,14 +20,13 @@ DB_VARIABLE = "HALTWISE_DB"
 
 
 def is_dsn(db: str) -> bool:
-    return bool(
-        re.match(r"postgres(ql)?://|(host|hostaddr|port|dbname|user|password|service)=", db)
-    )
+    """A URL, or keywords as in "host=db dbname=app"."""
+    return bool(re.match(r"\s*(postgres(ql)?://|\w+\s*=)", db))
 
 
 def open_store(db: str, *, create: bool = False) -> Checkpointer:
     if is_dsn(db):
-        return PostgresCheckpointer(db)
+        return PostgresCheckpointer(db.strip())
     if "://" in db:  # The rest may hold a password.
         raise UsageError(
             f"--db takes a SQLite file's path or a postgresql:// URL, not {db.split(':')[0]}://."

@@ -5,7 +5,8 @@ import shlex
 
 import pytest
 
-from tests.haltwise.cli_kit import OnTerminal, cli, on_posix  # noqa: F401
+from tests.engine.stores import postgres_schema
+from tests.haltwise.cli_kit import SHOP, OnTerminal, cli, on_posix  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -78,6 +79,7 @@ def test_quiet_shows_only_the_output_and_verbose_each_phase(cli):
         (["hi", "--thread", "a\nb"], 2, "printable"),
         (["hi", "--attach", "none.png"], 2, "none.png: No such file"),
         (["hi", "--input-json"], 2, "for a graph"),
+        (["caf\udce9"], 2, "not valid text"),
         ([" "], 2, "The prompt is empty."),
         (["pay", "--yes", "--reject", "pai"], 2, "Did you mean 'pay'?"),
         (["pay", "--approve", "pay", "--reject", "pay"], 2, "both approved and rejected"),
@@ -90,6 +92,22 @@ def test_each_kind_of_ending_has_its_exit_code_and_no_traceback(cli, args, code,
     assert message in ran.err
     assert "Traceback" not in ran.err
     assert "hunter2" not in ran.err
+
+
+def test_a_tool_that_exits_the_process_is_no_success(cli):
+    cli.write("shop.py", SHOP.replace('return {}["missing"]', "sys.exit(0)"))
+    ran = cli("run", "shop.py", "crash")
+    assert (ran.code, "shop.py:32: sys.exit(0)" in ran.err) == (1, True)
+
+
+def test_a_thread_in_postgres_is_resumed_and_its_password_never_shown(cli):
+    with postgres_schema() as dsn:
+        paused = cli("run", "shop.py", "pay", "--db", dsn)
+        assert dsn not in paused.err
+        resume = [dsn if word == "YOUR_DSN" else word for word in hint(paused.err)]
+        assert cli(*resume).out == "All done.\n"
+        assert cli("threads", "--json", env={"HALTWISE_DB": dsn}).json[0]["status"] == "completed"
+    assert not (cli.folder / ".haltwise").exists()
 
 
 def test_a_traceback_can_be_asked_for(cli):
@@ -199,6 +217,20 @@ def test_branches_that_speak_at_once_are_shown_apart(cli):
     shown = cli("run", "both.py", "go", "--no-store").err
     for name in "ab":
         assert f"[n/{name}] \n  {' '.join(name * 9)}\n" in shown
+
+
+def test_a_swarm_shows_each_handoff_once_and_who_said_what(cli):
+    cli.write(
+        "team.py",
+        "from haltwise import *\nfrom haltwise.testing import ScriptedLLM, call\n"
+        "script = ScriptedLLM(['Hm.', call('transfer_to_b')])\n"
+        "a = Agent('a', llm=script, states=[State('s', can_reply=False)])\n"
+        "team = Swarm('team', members=[a, Agent('b', llm=ScriptedLLM(['Hi.']))])",
+    )
+    shown = cli("run", "team.py", "go").err
+    assert shown.count("handoff a → b") == 1
+    assert "[a] model told Call a tool.\n" in shown
+    assert "[b] \n  Hi.\n" in shown
 
 
 HOSTILE = r"""
