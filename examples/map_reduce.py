@@ -9,9 +9,9 @@ import sys
 from haltwise import DONE, OK, Agent, BudgetConfig, Graph, Map, Node, Row, Runner, State, ToolRetry
 
 TICKETS = {
-    "T-1": "My kettle arrived with a cracked lid. I would like a new lid, not a refund.",
-    "T-2": "I was charged twice for the lamp. Please return one of the payments.",
-    "T-3": "The desk mat came a week late, and nobody answered my emails.",
+    "T-1": "A customer's kettle arrived with a cracked lid.",
+    "T-2": "A customer was charged twice for a lamp.",
+    "T-3": "A customer's desk mat came a week late, and nobody answered their emails.",
 }
 
 
@@ -24,7 +24,7 @@ def read_ticket(ticket_id: str) -> str:
 
 def split(request: str) -> list[str]:
     named = re.findall(r"T-\d+", request) or TICKETS
-    return [f"Read ticket {ticket} and say what its problem is." for ticket in named]
+    return [f"What does {ticket} say happened?" for ticket in named]
 
 
 def gather(summaries: list[object]) -> str:

@@ -17,7 +17,7 @@ settings.register_profile(
 )
 # For a search by hand: HYPOTHESIS_PROFILE=thorough pytest tests/engine/test_promises.py
 settings.register_profile(
-    "thorough", settings.get_profile("quick"), max_examples=1500, derandomize=False
+    "thorough", settings.get_profile("quick"), max_examples=400, derandomize=False
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

@@ -111,5 +111,5 @@ def test_a_budget_that_is_no_finite_amount_is_refused_by_name(field, bad):
 @pytest.mark.parametrize("field", ["input", "output"])
 @pytest.mark.parametrize("bad", [-1, "5", float("nan"), None])
 def test_a_price_that_is_no_finite_amount_is_refused_by_name(field, bad):
-    with pytest.raises(UsageError, match=f"Price.{field}"):
+    with pytest.raises(UsageError, match=f"Price.*{field}"):
         Price(**{"input": 1, "output": 1, field: bad})

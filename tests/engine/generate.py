@@ -156,6 +156,34 @@ def specs(depth=2, *, faults=True, approvals=False):
     return st.integers(0, 2**64).map(lambda seed: _Dice(seed, faults, approvals).runnable(depth))
 
 
+class Case(NamedTuple):
+    spec: Any
+    delays: list[int]
+    budget: BudgetConfig | None
+    backend: str
+    streamed: bool
+
+
+def cases(stress=None, *, least=0, approvals=False):
+    """All that one run needs, from one seed, so that no two examples share a spec.
+
+    `stress` makes trees rich in "guards", "states", "branches" or "failures". `least` is as for
+    `delays`.
+    """
+
+    def grow(seed):
+        dice = _Dice(seed, True, approvals, stress)
+        spec = dice.runnable(2)
+        if stress == "branches" or (stress == "failures" and dice.chance() < 0.7):
+            fan = FanSpec((spec, *dice.some(1, 3, dice.part, 1)), None, dice.chance() < 0.3, 8)
+            spec = GraphSpec((NodeSpec(fan),))
+        waits = list(dice.some(1, 7, dice.number, least, dice.pick(least, 5, 5, 5)))
+        budget = dice.ceiling() if stress == "branches" else dice.maybe(0.4, dice.budget())
+        return Case(spec, waits, budget, dice.pick("trio", "asyncio"), dice.pick(False, True))
+
+    return st.integers(0, 2**64).map(grow)
+
+
 def delays(least=0):
     """With `least` above 0, no two parts finish at the same instant."""
     return st.lists(st.integers(least, 5), min_size=1, max_size=7)
@@ -166,14 +194,20 @@ def budgets():
 
 
 class _Dice:
-    def __init__(self, seed, faults=False, approvals=False):
+    def __init__(self, seed, faults=False, approvals=False, stress=None):
         random = Random(seed)
         self.chance, self.number = random.random, random.randint
         self.pick = lambda *options: random.choice(options)
-        self.approvals = approvals
+        self.approvals, self.stress = approvals, stress
         # Each kind of fault has its own rate in each tree, so that rare ones meet.
         kinds = ("guard", "code", "model")
         self.rates = {kind: self.pick(0, 0.05, 0.3) if faults else 0 for kind in kinds}
+        if stress == "guards":
+            self.rates = {"guard": self.pick(0.1, 0.3, 0.6), "code": 0.05, "model": 0}
+        elif stress == "failures":
+            self.rates |= {"guard": self.pick(0, 0, 0.2), "code": 0.6}
+        elif stress == "states":
+            self.rates = dict.fromkeys(kinds, 0.02)
 
     def mostly(self, kind, usual, *faults):
         return self.pick(*faults) if self.chance() < self.rates[kind] else usual
@@ -194,6 +228,10 @@ class _Dice:
             repeat_budget=self.maybe(0.2, 1, 2),
         )
 
+    def ceiling(self):
+        tokens, cost = self.number(1000, 9000), self.pick(0.002, 0.005, 0.01, 0.03)
+        return BudgetConfig(*self.pick((cost, None), (None, tokens), (cost, tokens)))
+
     def guard(self):
         does = self.mostly("guard", "allow", "trip", "trip", "crash", "hang")
         return GuardSpec(does, self.pick(True, False))
@@ -201,6 +239,8 @@ class _Dice:
     def guards(self):
         if self.chance() < 0.6:
             return Guards()
+        if self.stress == "guards" and self.chance() < 0.6:
+            return Guards((), (self.guard(),))
         return Guards(self.some(0, 2, self.guard), self.some(0, 1, self.guard))
 
     def runnable(self, depth):
@@ -228,6 +268,8 @@ class _Dice:
     def state(self):
         tools = frozenset(self.some(1, 3, self.number, 0, 2))
         rows = self.some(0, 3, self.row)
+        if self.stress == "states":
+            rows = (("returned", self.number(0, 5), self.number(0, 1), None), *rows)
         return StateSpec(tools, self.chance() < 0.9, self.maybe(0.25, 1, 2, 3), rows)
 
     def step(self, calls=0.85):
@@ -235,10 +277,11 @@ class _Dice:
         return self.mostly("model", usual, "rejected", "dropped", "refusal", "long", "junk", "mute")
 
     def agent(self, depth, hands_off=True):
+        more = self.stress == "states"
         return AgentSpec(
-            (*self.some(0, 2, self.step), self.step(calls=0.05)),
-            self.some(1, 3, self.tool, depth),
-            self.some(1, 3, self.state) if self.chance() < 0.4 else (),
+            (*self.some(2 * more, 2 + more, self.step), self.step(calls=0.05)),
+            self.some(1 + more, 3, self.tool, depth),
+            self.some(1 + more, 3, self.state) if self.chance() < 0.4 + more else (),
             self.agent(depth - 1) if depth and hands_off and self.chance() < 0.4 else None,
             self.guards(),
             self.pick((1, 2), (0.15, 0.6), (2.5, 10), (0, 0), (3, 0)),

@@ -5,11 +5,9 @@ from decimal import Decimal
 import pytest
 
 from haltwise import (
-    DONE,
     OK,
     Agent,
     BudgetConfig,
-    Graph,
     LLMConfig,
     Node,
     Row,
@@ -20,7 +18,6 @@ from haltwise import (
     UsageError,
     UserMessage,
 )
-from haltwise.testing import call
 from tests.engine.kit import agent, allows, chain, node, tool
 
 pytestmark = [pytest.mark.anyio, pytest.mark.virtual_time]
@@ -90,11 +87,17 @@ async def test_each_form_takes_its_own_kind_of_target():
         await Runner.arun_graph(chain(n=node()), "Go.", max_turns=3)
 
 
-async def test_seconds_may_be_any_kind_of_number_that_is_accepted(go):
-    nine = Decimal(9)
-    tools, config = [tool("t", timeout=nine)], LLMConfig(timeout=nine)
-    checks = [allows(timeout=nine)]
-    timed = agent(call("t"), "Hi.", tools=tools, llm_config=config, input_guardrails=checks)
-    rows = [Row("a", OK, "b", delay=Decimal(1)), Row("b", OK, DONE)]
-    graph = Graph("g", nodes={"a": Node(timed, timeout=nine), "b": node()}, table=rows)
-    assert (await go(graph, budget=BudgetConfig(time_budget=nine))).status == "completed"
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda seconds: BudgetConfig(time_budget=seconds),
+        lambda seconds: LLMConfig(timeout=seconds),
+        lambda seconds: tool("t", timeout=seconds),
+        lambda seconds: allows(timeout=seconds),
+        lambda seconds: Node(node(), timeout=seconds),
+        lambda seconds: Row("a", OK, "b", delay=seconds),
+    ],
+)
+def test_seconds_that_no_clock_can_add_are_refused(build):
+    with pytest.raises(UsageError, match="int or float"):
+        build(Decimal(9))

@@ -7,8 +7,7 @@ from collections import Counter
 from decimal import Decimal
 
 import anyio
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, settings
 
 from haltwise import (
     Agent,
@@ -40,22 +39,20 @@ from tests.engine.generate import (
     GraphSpec,
     SwarmSpec,
     World,
-    budgets,
-    delays,
+    cases,
     mark,
-    specs,
+    tag,
 )
 from tests.engine.kit import Go, assert_valid, everything_in, on_virtual_time, stream_of
 
 MAX_TURNS = 12
 PROMPT = mark("prompt")
-modes = st.tuples(st.sampled_from(["trio", "asyncio"]), st.booleans())
-any_budget = st.none() | budgets()
+MANY = settings(max_examples=2 * settings().max_examples)
 
 
-def play(spec, waits, mode, **options):
-    world, go = World(spec, waits), Go(streamed=mode[1])
-    if isinstance(spec, AgentSpec):
+def play(case):
+    world, go, options = World(case.spec, case.delays), Go(case.streamed), {"budget": case.budget}
+    if isinstance(case.spec, AgentSpec):
         options["max_turns"] = MAX_TURNS
 
     async def main():
@@ -65,7 +62,7 @@ def play(spec, waits, mode, **options):
         assert len(anyio.get_running_tasks()) == before, "a task outlived its run"
         return result
 
-    return world, go, on_virtual_time(main, backend=mode[0])
+    return world, go, on_virtual_time(main, backend=case.backend)
 
 
 def most_turns(spec, max_turns=10):
@@ -86,14 +83,15 @@ def most_turns(spec, max_turns=10):
             )
 
 
-@given(specs(), delays(), modes, any_budget)
-def test_it_halts(spec, waits, mode, budget):
-    world, go, result = play(spec, waits, mode, budget=budget)
-    budget = budget or BudgetConfig()
+@MANY
+@given(cases())
+def test_it_halts(case):
+    world, go, result = play(case)
+    budget = case.budget or BudgetConfig()
     requests = len(world.entries("request"))
     retried = sum(isinstance(entry.data, LLMError) for entry in world.entries("raised"))
     assert result.status in ("completed", "failed")
-    assert requests - retried <= result.usage.turns <= most_turns(spec, MAX_TURNS)
+    assert requests - retried <= result.usage.turns <= most_turns(case.spec, MAX_TURNS)
     if budget.turn_budget is not None:
         assert result.usage.turns <= budget.turn_budget
     if budget.tool_call_budget is not None:
@@ -103,17 +101,11 @@ def test_it_halts(spec, waits, mode, budget):
         assert go.seconds <= budget.time_budget
 
 
-ceilings = st.builds(
-    BudgetConfig,
-    token_budget=st.none() | st.integers(500, 9000),
-    cost_budget=st.decimals("0.0005", "0.03", places=4),
-) | st.builds(BudgetConfig, token_budget=st.integers(500, 9000))
-
-
-@given(specs(), delays(), modes, ceilings)
-def test_ceilings_hold(spec, waits, mode, budget):
-    world, go, result = play(spec, waits, mode, budget=budget)
-    billed = Decimal(world.cost) / 10**8
+@MANY
+@given(cases("branches"))
+def test_ceilings_hold(case):
+    world, go, result = play(case)
+    budget, billed = case.budget, Decimal(world.cost) / 10**8
     assert world.tokens <= result.usage.total_tokens <= (budget.token_budget or 10**9)
     assert billed <= result.usage.cost <= (budget.cost_budget or 10**9)
     if not result.usage.estimated:
@@ -122,9 +114,10 @@ def test_ceilings_hold(spec, waits, mode, budget):
     assert len(result.ledger) == len(go.of(RequestEvent)) == len(world.entries("request"))
 
 
-@given(specs(approvals=True), delays(), modes)
-def test_the_table_is_the_authority(spec, waits, mode):
-    world, go, result = play(spec, waits, mode)
+@MANY
+@given(cases("states", approvals=True))
+def test_the_table_is_the_authority(case):
+    world, go, result = play(case)
     homes = {}
     for states in world.listed.values():
         for state, tools in states.items():
@@ -152,9 +145,10 @@ def test_the_table_is_the_authority(spec, waits, mode):
             assert where[event.path] == "done"
 
 
-@given(specs(), delays(), modes, any_budget)
-def test_guardrails_gate_effects(spec, waits, mode, budget):
-    world, go, result = play(spec, waits, mode, budget=budget)
+@MANY
+@given(cases("guards"))
+def test_guardrails_gate_effects(case):
+    world, go, result = play(case)
     passed, blocked = set(), False
     for _, kind, name, _ in world.log:
         if kind == "verdict":
@@ -195,9 +189,10 @@ def rank(error):
     return next(ranks, 4)
 
 
-@given(specs(), delays(), modes, any_budget)
-def test_one_resolver_picks_the_outcome_and_no_cause_is_lost(spec, waits, mode, budget):
-    world, _, result = play(spec, waits, mode, budget=budget)
+@MANY
+@given(cases("failures"))
+def test_one_resolver_picks_the_outcome_and_no_cause_is_lost(case):
+    world, _, result = play(case)
     kept = [*result.errors, *(error.__cause__ for error in result.errors)]
     for entry in world.entries("raised"):
         assert any(entry.data is error for error in kept), f"{entry.data!r} was lost"
@@ -227,15 +222,17 @@ def assert_full(world, result):
         assert own <= Counter(item.name for item in told if item.status in ("ok", "blocked"))
 
 
-@given(specs(), delays(), modes, any_budget)
-def test_every_ending_has_a_full_result(spec, waits, mode, budget):
-    world, _, result = play(spec, waits, mode, budget=budget)
+@MANY
+@given(cases())
+def test_every_ending_has_a_full_result(case):
+    world, _, result = play(case)
     assert_full(world, result)
 
 
-@given(specs(), delays(), modes, st.integers(0, 40))
-def test_a_stream_cancelled_at_any_event_leaves_a_valid_history(spec, waits, mode, after):
-    world = World(spec, waits)
+@given(cases())
+def test_a_stream_cancelled_at_any_event_leaves_a_valid_history(case):
+    world = World(case.spec, case.delays)
+    after = int(tag(case), 16) % len(play(case._replace(budget=None))[1].events)
 
     async def main():
         async with stream_of(world.target, PROMPT, raise_on_error=False) as stream:
@@ -247,7 +244,7 @@ def test_a_stream_cancelled_at_any_event_leaves_a_valid_history(spec, waits, mod
         assert len(world.entries("start", "request")) == began
         return stream.result
 
-    assert_full(world, on_virtual_time(main, backend=mode[0]))
+    assert_full(world, on_virtual_time(main, backend=case.backend))
 
 
 def summary(result):
@@ -258,10 +255,10 @@ def summary(result):
     )
 
 
-@given(specs(), delays(least=1), modes, any_budget)
-def test_streaming_changes_nothing(spec, waits, mode, budget):
-    plain_world, _, plain = play(spec, waits, (mode[0], False), budget=budget)
-    world, _, streamed = play(spec, waits, (mode[0], True), budget=budget)
+@given(cases(least=1))
+def test_streaming_changes_nothing(case):
+    plain_world, _, plain = play(case._replace(streamed=False))
+    world, _, streamed = play(case._replace(streamed=True))
     assert summary(streamed) == summary(plain)
     assert Counter(e[1:3] for e in world.log) == Counter(e[1:3] for e in plain_world.log)
 
@@ -272,11 +269,11 @@ def unwritten(text):
     return re.sub(r'"error":"\w+"|null|[\[\]{}":,\s]', "", text)
 
 
-@given(specs(), delays(), modes, any_budget)
-def test_no_hidden_tokens(spec, waits, mode, budget):
+@given(cases())
+def test_no_hidden_tokens(case):
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
-        world, _, _ = play(spec, waits, mode, budget=budget)
+        world, _, _ = play(case)
     assert printed.getvalue() == ""
     for _, _, name, request in world.entries("request"):
         written = [mark(each) for each in (name, request.state) if each]

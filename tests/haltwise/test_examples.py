@@ -55,7 +55,7 @@ def helping():
     ("name", "llm", "prints"),
     [
         ("review_graph", reviewing, "Published: 1.7 litres"),
-        ("map_reduce", digesting, "- I was charged twice"),
+        ("map_reduce", digesting, "- A customer was charged twice"),
         ("swarm", helping, "shipping: out for delivery"),
     ],
 )
