@@ -23,6 +23,7 @@ from haltwise.engine.items import (
     MessageItem,
     RunItem,
     ToolCallItem,
+    ToolResultItem,
 )
 from haltwise.engine.machine import Machine, View
 from haltwise.engine.memory import Memory
@@ -121,6 +122,14 @@ class AgentMachine(Machine):
         if budget == "tokens":
             return bool(value.reserve())
         return self.spend(0, 0, value) if budget == "retry" else super().pay(spends, value)
+
+    def hint(self) -> str | None:
+        last = self.items[-1] if self.items else None
+        if isinstance(last, ToolResultItem) and last.status in ("invalid", "unavailable"):
+            return f"The last call of {self.agent.name} was refused. {last.result.content}"
+        if isinstance(last, MessageItem) and last.role == "user":
+            return f"The last reply of {self.agent.name} was not taken as its output. {last.text}"
+        return None
 
     # guardrail_in
 

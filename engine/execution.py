@@ -123,6 +123,11 @@ class Execution:
             )
         elif thread:
             episode = replay.load(launch.target, launch.options, thread, durable=True)
+            had_context = "context" in thread.prompts[-1].records[0]
+            if had_context and launch.options.context is None and not episode.machine.finished:
+                raise UsageError(
+                    "This run began with a context, which is not stored. Pass it again."
+                )
         else:
             assert pause
             try:

@@ -116,6 +116,7 @@ class Gate:
             kind = describe(outcome.error).partition(":")[0]
             error = GuardrailError(f"{what} raised {kind}.", guardrail=name)
             error.__cause__ = outcome.error
+            error.add_note(f"It was given a {type(self._value).__name__}.")
             return error
         if isinstance(outcome, Returned):
             problem = "gave no verdict. Return Verdict.allow() or Verdict.trip(reason)."

@@ -146,6 +146,8 @@ class Journal:
                 k: str(v) if k == "cost_budget" else v for k, v in budget.items() if v is not None
             },
         )
+        if options.context is not None:
+            self._step["context"] = True
         if (drawing := outline(target)) != self.drawn:
             self._step["outline"] = drawing
 

@@ -116,9 +116,15 @@ class Machine(Frame):
             limit = scope.lacks(core.now + wait, turns, tool_calls)
         if limit:
             self.exceed(Limit(*limit), "would run out during the wait" if wait else "")
+            if hint := self.hint():
+                self.causes[-1].error.add_note(hint)
             return False
         scope.spend(turns, tool_calls)
         return True
+
+    def hint(self) -> str | None:
+        """What may explain why it has run into a limit."""
+        return None
 
     def account(self, name: str, scope: Scope) -> None:
         if self.parent is None:

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, Unpack
 
 import anyio
 import anyio.from_thread
+from typing_extensions import TypeVar
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig, require_count
 from haltwise.budgets.errors import UsageError
@@ -30,7 +31,7 @@ from haltwise.states.graph import Graph
 from haltwise.states.names import suggest
 from haltwise.states.swarm import Swarm
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
 PromptLike = str | LLMInputContentItem | Sequence[LLMInputContentItem | str]
 Answers = Mapping[str, Decision]
 

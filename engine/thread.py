@@ -122,6 +122,16 @@ class Thread:
     def items(self) -> list[RunItem]:
         return [item for each in self.prompts for item in (*each.prompt, *each.items)]
 
+    @property
+    def interrupts(self) -> list[Interrupt]:
+        """What it is paused on, if it is."""
+        return [
+            each
+            for last in self.prompts[-1:]
+            if last.status == "paused"
+            for each in last.interrupts
+        ]
+
     def _read(self, prompt: StoredPrompt, summary: Json) -> None:
         unpack = _Unpacker(prompt.records)
         keep, added = summary["items"]

@@ -58,7 +58,7 @@ class ToolRun(Call):
     def start(self) -> None:
         guardrails = self.tool.guards.input
         if guardrails:
-            Gate(self, "tool input", guardrails, ToolUse(self.name, self.arguments), self._admitted)
+            Gate(self, "tool input", guardrails, self._use(), self._admitted)
         else:
             self._admitted(True)
 
@@ -70,7 +70,7 @@ class ToolRun(Call):
             return
         asks = tool.requires_approval
         if tool.approval:
-            use = ToolUse(self.name, self.arguments)
+            use = self._use()
             # Only a plain False waives the approval: a predicate that forgot to return does not.
             what = f"requires_approval of {self.name}"
             asks = self.decide(what, tool.approval, use, lambda said: said is None or bool(said))
@@ -90,9 +90,13 @@ class ToolRun(Call):
             self._end("rejected", outcome.value.reason)
 
     def shown_arguments(self) -> Json:
-        """What the model gave, as validated: that is what will run."""
-        given = json.loads(self.call.arguments.strip() or "{}")
-        return {name: stable(value) for name, value in self.arguments.items() if name in given}
+        """What will run, less the values of default factories, which no replay would match."""
+        known = {**self.tool.defaults, **json.loads(self.call.arguments.strip() or "{}")}
+        made = self.tool.shape.schema.schema.get("properties", {}).keys() - known.keys()
+        return {name: stable(v) for name, v in self._use().arguments.items() if name not in made}
+
+    def _use(self) -> ToolUse:
+        return ToolUse(self.name, {**self.tool.defaults, **self.arguments})
 
     def _begin(self) -> None:
         self.began, self.status = True, "unknown"

@@ -110,6 +110,10 @@ class ToolResult:
     is_error: bool = False
     media: tuple[Media, ...] = ()
 
+    @property
+    def text(self) -> str:
+        return self.content
+
 
 Message = UserMessage | AssistantMessage | ToolResult
 LLMInputContentItem = Part | Message

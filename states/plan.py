@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from typing import Any
+
+from pydantic import BaseModel
 
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.config import DEFAULT_CONFIG, LLMConfig
@@ -223,5 +225,13 @@ class Plan:
             raise refuse(f"{state.name!r} does not list {name!r}. Add it to that state's tools.")
         if name not in listed:
             raise refuse(f"{name!r} is not a tool. {suggest(name, self.tools)}")
+        if row.when is bool and event.kind == "returned" and _always_true(listed[name].returns):
+            kind = listed[name].returns.__name__
+            raise refuse(f"every {kind} is true. Give when= a function that reads its fields.")
         self._moving[row.source].add(name)
         return f"{event.kind}:{name}"
+
+
+def _always_true(kind: Any) -> bool:
+    record = isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, BaseModel))
+    return record and not (hasattr(kind, "__bool__") or hasattr(kind, "__len__"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType
 from typing import Annotated, Any, NotRequired
@@ -13,7 +13,7 @@ from typing import Annotated, Any, NotRequired
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import from_json
+from pydantic_core import PydanticUndefined, from_json
 from typing_extensions import TypedDict
 
 from haltwise.budgets.errors import UsageError
@@ -88,6 +88,17 @@ def parameters_shape(fn: Callable[..., Any], name: str, description: str | None)
     hint = f"Give {name_of(fn)} parameters of JSON types, dataclasses or pydantic models."
     adapter, schema = _adapt(_record(name, fields), f"The tool {name!r}", hint)
     return Shape(Schema(name, schema, description or None), _parser(adapter))
+
+
+def defaults_of(parameters: Mapping[str, inspect.Parameter], schema: Schema) -> dict[str, Any]:
+    """What a tool gets for each argument that may be left out, unless a factory makes it."""
+    defaults = {}
+    for name in schema.schema.get("properties", {}).keys() & parameters.keys():
+        default = parameters[name].default
+        default = default.default if isinstance(default, FieldInfo) else default
+        if default is not inspect.Parameter.empty and default is not PydanticUndefined:
+            defaults[name] = default
+    return {name: defaults[name] for name in parameters if name in defaults}
 
 
 def output_shape(output_type: Any, name: str) -> Shape:

@@ -12,7 +12,7 @@ from haltwise.budgets.config import require_amount, require_count
 from haltwise.budgets.errors import UsageError
 from haltwise.states.callback import Callback, is_async, is_context, name_of
 from haltwise.states.guardrail import Guardrails, Guards
-from haltwise.states.schema import Shape, parameters_shape, return_type
+from haltwise.states.schema import Shape, defaults_of, parameters_shape, return_type
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """A call with validated arguments: what input guardrails and `requires_approval` get."""
+    """What input guardrails and `requires_approval` get: validated arguments, with defaults."""
 
     tool: str
     arguments: Mapping[str, Any]
@@ -74,6 +74,7 @@ class FunctionTool(Generic[P, R]):
     approval: Callback | None = field(init=False)
     guards: Guards = field(init=False)
     returns: Any = field(init=False)
+    defaults: Mapping[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
         fn = self.fn
@@ -89,7 +90,8 @@ class FunctionTool(Generic[P, R]):
         require_count("max_calls", self.max_calls)
         require_amount("timeout", self.timeout)
         shape = self.parameters or parameters_shape(fn, name, self.description)
-        first = next(iter(inspect.signature(fn).parameters.values()), None)
+        parameters = inspect.signature(fn).parameters
+        first = next(iter(parameters.values()), None)
         asks = self.requires_approval
         vars(self).update(
             name=name,
@@ -101,6 +103,7 @@ class FunctionTool(Generic[P, R]):
             else Callback.of(asks, "requires_approval", pure=True),
             guards=Guards.of(self),
             returns=return_type(fn),
+            defaults=defaults_of(parameters, shape.schema),
         )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from haltwise.budgets.price import Price
@@ -16,7 +17,7 @@ from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText, refuse_inside_user_code
 from haltwise.states.tool import ToolLike, tool_name
 
-Reply = str | ToolCall | Sequence[str | ToolCall] | LLMResponse | BaseException
+Reply = str | BaseModel | ToolCall | Sequence[str | ToolCall] | LLMResponse | BaseException
 
 _KEPT = 1000
 _USAGE = TokenUsage(10, 5)
@@ -38,8 +39,9 @@ def text_and_calls(reply: object) -> tuple[str, tuple[ToolCall, ...]]:
 class ScriptedLLM(LLM):
     """Gives the replies of a list in order, or what a sync or async function of the request gives.
 
-    A reply is a string, a `call(...)`, a list of those, an exception to raise, or a whole
-    `LLMResponse`. A stream gets the text word by word.
+    A reply is a string, a `call(...)`, a list of those, a pydantic model as structured output, an
+    exception to raise, or a whole `LLMResponse`.
+    A stream gets the text word by word.
 
     Attributes:
         usage: What each reply reports, with its output held to the request's cap.
@@ -86,6 +88,8 @@ class ScriptedLLM(LLM):
             raise reply
         if isinstance(reply, LLMResponse):
             return reply
+        if isinstance(reply, BaseModel):
+            reply = reply.model_dump_json(by_alias=True)
         text, calls = text_and_calls(reply)
         if cap is not None and cap < self.usage.output_tokens:
             return LLMResponse(text, calls, TokenUsage(self.usage.input_tokens, cap), "length")

@@ -11,6 +11,7 @@ from haltwise.budgets.config import require_count
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
+from haltwise.states.errors import CallbackError
 from haltwise.states.graph import Graph
 from haltwise.states.names import as_tuple, suggest
 from haltwise.states.row import Row
@@ -50,14 +51,14 @@ def fuzz(
     Args:
         script: The steps of one run to make, in place of generated ones.
         must_finish: Fail if there is a state from which even a cooperative model can only run
-            into a limit on its steps.
+            into a limit on its steps, or if your own functions raise and no run completes.
     """
     require_count("runs", runs, optional=False)
     require_count("seed", seed, 0, optional=False)
     search = _Search(Subject.of(target, options), runs, seed)
     failure = search.generate(runs) if script is None else search.follow(script)
     if failure is None and must_finish:
-        failure = search.find_loop()
+        failure = search.find_loop() or (search.find_crash() if script is None else None)
     untaken = tuple(f"{each.name}: {row!r}" for each, row in search.untaken())
     endings = dict(search.endings.most_common())
     return FuzzReport(target.name, search.runs, seed, endings, untaken, failure)
@@ -104,6 +105,7 @@ class _Search:
         self._ways: dict[Place, list[Step]] = {}
         self._visits: Counter[Place] = Counter()
         self._escaped: set[Place] = set()
+        self._crashed: Simulation | None = None
         self.runs = 0
         self._rows: set[tuple[Definition, int]] = set()
         self.endings: Counter[str] = Counter()
@@ -169,6 +171,10 @@ class _Search:
             type(result.error).__name__ if result.error else result.status
             for result in simulation.results
         )
+        if not self._crashed and any(
+            isinstance(r.error, CallbackError) for r in simulation.results
+        ):
+            self._crashed = simulation
         for place, length in simulation.coverage.reached.items():
             self._visits[place] += 1
             if place not in self._ways or length < len(self._ways[place]):
@@ -188,6 +194,15 @@ class _Search:
         strategy = self._sources.get((who, does))
         pool = self._pools[strategy] if strategy is not None else []
         return sorted(pool, key=lambda value: len(ascii(value)))[:_SIMPLEST]
+
+    def find_crash(self) -> Failure | None:
+        """Runs that all stop in the user's own pure functions have tested nothing."""
+        if self._crashed is None or self.endings["completed"]:
+            return None
+        error = next(r.error for r in self._crashed.results if isinstance(r.error, CallbackError))
+        broken = Broken("some run completes", f"{error} If it reads ctx.context, give context=.")
+        broken.__cause__ = error
+        return _failure(self._crashed, broken, broken)
 
     def find_loop(self) -> Failure | None:
         """Probe each place that no run has finished from, with all the help that there can be."""
