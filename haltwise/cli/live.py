@@ -6,7 +6,7 @@ from haltwise.budgets.errors import describe
 from haltwise.cli import wording
 from haltwise.cli.terminal import Channel, Span
 from haltwise.engine import events
-from haltwise.engine.items import HandoffItem, MessageItem, ToolResultItem
+from haltwise.engine.items import MessageItem, ToolResultItem
 
 Path = tuple[str, ...]
 
@@ -24,7 +24,6 @@ class Live:
         self._speaker: Path | None = None
         self._streamed: dict[Path, bool] = {}
         """For each reply under way, whether its text is being shown as it comes."""
-        self._swarms: set[Path] = set()
         self._row: events.TransitionEvent | None = None
         self._mid_line = False
         self.last_text = ""
@@ -58,16 +57,11 @@ class Live:
                     self.end_line()
                 self.last_text = message.text
             case events.RunItemEvent(path, item):
-                if not (isinstance(item, HandoffItem) and path[:-1] in self._swarms):
-                    self._line(path, *wording.item(item, self._limit))
+                self._line(path, *wording.item(item, self._limit))
             case events.MachineEndEvent(path):
                 self._end_reply(path)
-            case events.SwarmTurnStartEvent(path):
-                self._swarms.add(path)
             case events.TransitionEvent(path) if self._verbose or event.row is not None:
                 self._line(path, *wording.transition(event, phases=self._verbose))
-            case events.SwarmHandoffEvent(path, source, target):
-                self._line(path, *wording.handoff(source, target))
             case events.NodeEndEvent(path, node, _, error) if error:
                 problem = wording.one_line(f"{node}: {describe(error)}", self._limit)
                 self._line(path, ("failed ", "yellow"), problem)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -25,19 +26,23 @@ class Channel:
     """One output stream. A character that a terminal would act on is written as its escape."""
 
     def __init__(self, stream: TextIO) -> None:
-        from rich.console import Console
-
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
         self.stream = stream
-        styles: Any = None if os.environ.get("NO_COLOR") else "auto"
-        self.console: Console = Console(file=stream, color_system=styles, soft_wrap=True)
+        wanted = stream.isatty() or os.environ.get("FORCE_COLOR")
+        self._styled = bool(wanted and not os.environ.get("NO_COLOR"))
+
+    @cached_property
+    def console(self) -> Console:
+        from rich.console import Console
+
+        return Console(file=self.stream, color_system="auto" if self._styled else None)
 
     def say(self, *spans: Span, end: str = "\n") -> None:
         for span in (*spans, end):
             text, style = (span, "") if isinstance(span, str) else span
             text = visible(text.replace("\r\n", "\n"))
-            if style:
+            if style and self._styled:
                 self.console.out(text, style=style, end="", highlight=False)
             else:
                 self.stream.write(text)

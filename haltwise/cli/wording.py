@@ -74,11 +74,7 @@ def item(made: RunItem, limit: int | None = BRIEF) -> list[Span]:
     if isinstance(made, HandoffFailedItem):
         return [("failed handoff ", "yellow"), one_line(f"to {made.target}: {made.reason}", limit)]
     assert isinstance(made, HandoffItem)
-    return handoff(made.agent, made.target)
-
-
-def handoff(source: str, target: str) -> list[Span]:
-    return [("handoff ", "magenta"), (printable(f"{source} → {target}"), "bold cyan")]
+    return [("handoff ", "magenta"), (printable(f"{made.agent} → {made.target}"), "bold cyan")]
 
 
 def interrupt(asked: Interrupt) -> list[Span]:
