@@ -20,8 +20,6 @@ _SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # Without it, macOS only hands the bytes to the drive.
     "secure_delete = ON",
-    # A short log is soon overwritten in place, which syncs faster than a file that grows.
-    "wal_autocheckpoint = 200",
 )
 _FIRST = "INSERT OR IGNORE INTO haltwise_threads VALUES (?, ?, ?, ?, ?, ?)"
 _NEXT = """

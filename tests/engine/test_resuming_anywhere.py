@@ -1,0 +1,149 @@
+"""Generated runs, cut at every position of their journals and resumed by new definitions."""
+
+import json
+from collections import Counter
+
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from haltwise import Approve, Reject
+from tests.engine.generate import AgentSpec, World, budgets, delays, mark, specs
+from tests.engine.kit import Go, assert_valid, on_virtual_time
+from tests.engine.stores import holding, lines_of, resume, thread
+
+# Each example is as many runs as its journal has records.
+LONGEST = 60
+fewer = settings(max_examples=settings().max_examples // 3)
+
+
+async def see_through(world, result, saved):
+    """Answer one interrupt at a time. A part that hangs would only hang again."""
+    while result.status == "paused":
+        asked = result.interrupts[-1]
+        spec = getattr(world.specs.get(asked.tool), "code", None)
+        hangs = asked.kind == "unknown" and getattr(spec, "does", None) == "hang"
+        world.note("decided", asked.tool, asked)
+        result = await resume(world.target, {asked.id: Reject() if hangs else Approve()}, **saved)
+    return result
+
+
+async def uncut(spec, waits, budget=None):
+    world, saved = World(spec, waits), thread()
+    limits = {"max_turns": 6} if isinstance(spec, AgentSpec) else {}
+    result = await Go()(world.target, mark("prompt"), budget=budget, **limits, **saved)
+    result, lines = await see_through(world, result, saved), await lines_of(saved)
+    assume(len(lines) <= LONGEST)
+    return world, result, lines
+
+
+async def resumed(spec, waits, lines):
+    world, saved = World(spec, waits), await holding(lines)
+    result = await see_through(world, await resume(world.target, **saved), saved)
+    assert (await lines_of(saved))[: len(lines)] == lines
+    return world, result, saved
+
+
+def outcome(result):
+    errors = [(type(error), str(error)) for error in result.errors]
+    return result.status, repr(result.final_output), result.state, errors, result.to_input_list()
+
+
+def effects(world):
+    """What was sent to each model, and which call each tool or node was run for."""
+    return [
+        (name, tuple(data.messages), data.max_output_tokens)
+        if kind == "request"
+        else (name, data[0].idempotency_key if kind == "start" else data)
+        for _, kind, name, data in world.entries("request", "start", "check")
+    ]
+
+
+class Prefix:
+    """What the first records of a journal say, read apart from the engine's own reader."""
+
+    def __init__(self, lines, position):
+        records = [json.loads(line) for line in lines[:position]]
+        # Content is withheld once a verdict is in, so that guardrail had been in flight.
+        self.awaits_a_block = any("withheld" in each for each in records) and any(
+            '"t":"begin"' in line for line in lines[position:]
+        )
+        begun = {each["id"]: each for each in records if each["t"] == "begin"}
+        ended = {each["id"]: each for each in records if each["t"] == "step"}
+        charged = {each["id"] for each in records if each["t"] == "charge"}
+        self.in_flight = begun.keys() - ended.keys()
+        self.unsettled = {name for name in self.in_flight - charged if "used" in begun[name]}
+        self.requests_in_flight = sum("used" in begun[name] for name in self.in_flight)
+        self.performed = len(begun) - sum(each.get("cut") == "skipped" for each in ended.values())
+        self.finished = {
+            f"{records[0]['run']}-{name}"
+            for name, each in ended.items()
+            if each.keys() & {"value", "raised", "withheld"}
+        }
+        self.cut_off = {f"{records[0]['run']}-{name}" for name in self.in_flight}
+
+
+@fewer
+@given(
+    specs(approvals=True),
+    delays(1),
+    st.none() | budgets(),
+)
+def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
+    spec, waits, budget
+):
+    async def main():
+        whole, expected, lines = await uncut(spec, waits, budget)
+        for position in range(1, len(lines) + 1):
+            prefix = Prefix(lines, position)
+            world, result, saved = await resumed(spec, waits, lines[:position])
+            assert_valid(result.to_input_list())
+            assert_no_effect_repeats_unasked(world, prefix)
+            lost = [entry for entry in result.ledger if entry.error == "lost"]
+            assert len(lost) == len(prefix.unsettled) and all(each.estimated for each in lost)
+            if not (prefix.in_flight or prefix.awaits_a_block):
+                assert outcome(result) == outcome(expected), position
+                assert result.new_items == expected.new_items or expected.errors
+                assert result.usage == expected.usage, position
+                assert Counter(effects(world)) == Counter(effects(whole)[prefix.performed :])
+            idle = World(spec, waits)
+            again = await resume(idle.target, **saved)
+            assert (outcome(again), again.usage) == (outcome(result), result.usage), position
+            assert not idle.log
+
+    on_virtual_time(main, backend="asyncio")
+
+
+def assert_no_effect_repeats_unasked(world, prefix):
+    decided = set()
+    for _, kind, name, data in world.entries("start", "decided"):
+        if kind == "decided":
+            decided.add(name if name in world.specs else data.path)
+            continue
+        ctx, spec = data[0], world.specs[name]
+        assert ctx.idempotency_key not in prefix.finished
+        idempotent = getattr(spec, "idempotent", False) or getattr(spec, "code", spec).child
+        if ctx.idempotency_key in prefix.cut_off and not idempotent:
+            assert decided & {name, ctx.path}
+
+
+@fewer
+@given(specs(faults=False, approvals=True), delays(1))
+def test_a_run_that_meets_no_limit_ends_the_same_whatever_was_in_flight(spec, waits):
+    async def main():
+        whole, expected, lines = await uncut(spec, waits)
+        assume(not expected.errors)
+        asked = len(whole.entries("request"))
+        for position in range(1, len(lines) + 1):
+            prefix = Prefix(lines, position)
+            _, result, _ = await resumed(spec, waits, lines[:position])
+            # The charge for a lost request may be what exhausts a node's tokens.
+            if any(getattr(error, "budget", "") == "token_budget" for error in result.errors):
+                continue
+            assert outcome(result) == outcome(expected), position
+            assert result.usage.requests == asked + prefix.requests_in_flight, position
+            assert (result.usage.turns, result.usage.tool_calls) == (
+                expected.usage.turns,
+                expected.usage.tool_calls,
+            )
+
+    on_virtual_time(main, backend="asyncio")
