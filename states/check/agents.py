@@ -247,7 +247,7 @@ class AgentFlow(Flow):
                 ops.append(room(("starts", tool), tool.max_calls))
             if tool.max_retries is not None:
                 ops.append(room(("failures", tool), tool.max_retries + 1))
-            to = ("tool", seat, stage, tool)
+            to: Location = ("tool", seat, stage, tool)
             yield name, seat.move(to, STEP, Step("call", name), ops=tuple(ops))
         for name, handoff in stage.handoffs.items():
             to = (*seat.at(seat.on(stage, "tool_exec", "transfer")[0].to), handoff)
@@ -282,6 +282,7 @@ class AgentFlow(Flow):
         seen = (Seen("end", tool.name, "unknown"),)
         yield seat.move(self.end(CUT, seat, stage), seen=seen)
         others = seat.plan.agent.max_concurrent_tools - 1
+        to: Location
         if others and tool.name not in stage.moving:
             to, waits = ("tool_exec", seat, stage), Step("waits", tool.name)
             yield seat.move(to, 3 * STEP, waits, ops=(use(OPEN, others),), seen=seen)

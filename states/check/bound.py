@@ -7,7 +7,7 @@ a tool that does not exist. So only limits that the engine enforces bring a figu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -18,7 +18,6 @@ from haltwise.states.agent import Agent, AgentTool
 from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow
 from haltwise.states.check.flow import (
     CALLS,
-    EXITS,
     TURNS,
     Call,
     Env,
@@ -31,7 +30,7 @@ from haltwise.states.check.flow import (
 from haltwise.states.check.graphs import FanFlow, GraphFlow, LeafFlow, MapFlow
 from haltwise.states.check.paths import Link, Weights, heaviest, larger, plus, scaled, times
 from haltwise.states.check.report import MEASURES, Bound
-from haltwise.states.check.survey import Survey, onward
+from haltwise.states.check.survey import Reach, Survey, onward
 from haltwise.states.guardrail import Guardrail, Guards
 from haltwise.states.plan import Stage
 from haltwise.states.tool import Tool
@@ -104,9 +103,18 @@ def bound_of(root: Call, survey: Survey, max_input_tokens: int | None) -> Bound:
     return Bound(**dict(zip(MEASURES, values, strict=True)), reasons=reasons)
 
 
+def most_starts(root: Call, survey: Survey, tools: frozenset[str]) -> float:
+    """An upper bound on how often these tools start for one prompt."""
+    return _Bounder(survey, None, tools).call(root, INF, False).total[_TOOL_CALLS]
+
+
 class _Bounder:
-    def __init__(self, survey: Survey, max_input_tokens: int | None) -> None:
-        self._survey, self._input = survey, max_input_tokens or INF
+    """Given `only`, it works out nothing but the calls of those tools."""
+
+    def __init__(
+        self, survey: Survey, max_input_tokens: int | None, only: frozenset[str] | None = None
+    ) -> None:
+        self._survey, self._input, self._only = survey, max_input_tokens or INF, only
         self._known: dict[tuple[Flow, float, bool], Worst] = {}
         self._steps: dict[tuple[int, int], Worst] = {}
         self._open: set[Flow] = set()
@@ -144,7 +152,9 @@ class _Bounder:
             self._open.add(flow)
             worst = Worst()
             if isinstance(flow, AgentFlow):
-                self._agents(worst, flow, turns, queued)
+                self._count_calls(worst, flow)
+                if self._only is None:
+                    self._agents(worst, flow, turns, queued)
             elif isinstance(flow, GraphFlow):
                 self._graph(worst, flow, turns, queued)
             elif isinstance(flow, FanFlow):
@@ -182,6 +192,18 @@ class _Bounder:
         elif longest < INF:  # Every slot is busy until the branch that ends last has started.
             worst.hold(_SECONDS, (worst.total[_SECONDS] - longest) / slots + longest)
 
+    def _count_calls(self, worst: Worst, flow: Flow) -> None:
+        """Agents used as tools share the count of each tool's starts, so each is added once."""
+        flows, tools = [flow], set()
+        for each in flows:
+            for at in self._survey.reach(each).locations:
+                if at[0] == "tool" and (tool := at[3]) not in tools:
+                    tools.add(tool)
+                    if self._only is None or tool.name in self._only:
+                        worst.add(_TOOL_CALLS, tool.max_calls or INF, _uncounted(tool))
+                    if call := each.moves(at)[0].call:
+                        flows.append(call.flow)
+
     def _agents(self, worst: Worst, flow: AgentFlow, turns: float, queued: bool) -> None:
         reach = self._survey.reach(flow)
         stepping = {move: move.turn for move in reach.moves if move.turn}
@@ -190,26 +212,21 @@ class _Bounder:
         starts = [flow.start, *dict.fromkeys(move.to for move in reach.moves if move.prompts)]
         env = {(seat.parked, ANYWHERE) for seat in seats if flow.root and len(seat.plan.stages) > 1}
         total = self._heaviest(flow, starts, frozenset({*env, (TURNS, turns)}), weights)
-        worst.total = tuple(map(min, total, scaled(min(turns, total[_TURNS]), worst.turn)))
-        own_turns = worst.total[_TURNS]
+        own_turns = min(turns, total[_TURNS])
+        worst.total = plus(worst.total, tuple(map(min, total, scaled(own_turns, worst.turn))))
 
-        tools = dict.fromkeys(at[3] for at in reach.locations if at[0] == "tool")
         calls = {at[3]: flow.moves(at)[0].call for at in reach.locations if at[0] == "tool"}
-        counted: dict[Tool, None] = dict(tools)
         for tool, call in calls.items():
             if call and isinstance(tool, AgentTool):
                 each = worst.note(self.call(call, turns, queued))
                 each = (*each[:_TOOL_CALLS], 0, *each[_TOOL_CALLS + 1 :])
                 for agent, stage in _stages(tool.agent):
                     self._step(worst, agent, stage)
-                    counted.update(dict.fromkeys(stage.tools.values()))
             else:
                 each = (*ZERO[:_SECONDS], float(tool.timeout or INF))
                 if not tool.timeout:
                     worst.reasons.setdefault(_SECONDS, f"the tool {tool.name} has no timeout")
             self._tool(worst, tool, each)
-        for tool in counted:  # Agents used as tools share these counts, so each is added once.
-            worst.add(_TOOL_CALLS, tool.max_calls or INF, _uncounted(tool))
         for at in reach.locations:
             if at[0] == "handoff" and at[3].hook:
                 worst.add(_SECONDS, INF, f"nothing times the on_handoff of {at[3].schema.name}")
@@ -245,47 +262,39 @@ class _Bounder:
         self, flow: Flow, starts: list[Location], env: Env, weights: dict[Move, Weights]
     ) -> Weights:
         reach = self._survey.reach(flow)
-        rowless = {at[3] for at in reach.locations if at[0] == "tool"}
-        rowless -= {
-            at[3] for at in reach.locations if at[0] == "tool" and at[3].name in at[2].moving
-        }
-        counts = {op.var for move in reach.moves for op in move.ops} - {ASKED, OPEN, CALLS}
-        counts = {var for var in counts if var[1] not in rowless}
-        tiers: list[tuple[set[Var], float]] = [
-            (counts, EXACT_SIZE),
-            ({var for var in counts if var[0] == "visits"}, COARSE_SIZE),
-            (set(), INF),
-        ]
-        for tracked, limit in tiers:
+        calls = [at for at in reach.locations if at[0] == "tool"]
+        rowless = {at[3] for at in calls} - {at[3] for at in calls if at[3].name in at[2].moving}
+        counts = {var for var in reach.variables() - {ASKED, OPEN, CALLS} if var[1] not in rowless}
+        visits = {var for var in counts if var[0] == "visits"}
+        for tracked, limit in ((counts, EXACT_SIZE), (visits, COARSE_SIZE), (set(), INF)):
             begin = frozenset(item for item in env if item[0] in tracked)
             nodes = {(at, begin): number for number, at in enumerate(starts)}
             links = []
-            for link in _unfold(flow, nodes, tracked, reach.moves.__contains__, weights):
+            for link in _unfold(reach, nodes, tracked, weights):
                 links.append(link)
                 if len(nodes) > limit:
                     break
             else:
                 return reduce(larger, heaviest(len(nodes), links, ZERO)[: len(starts)])
-        raise AssertionError("The last tier has no limit.")
+            if any(move.turn and not move.turn[1].max_turns for move in weights):
+                break  # The model can stay in that state for as long as the run has turns.
+        return (INF,) * len(MEASURES)
 
 
 def _unfold(
-    flow: Flow,
+    reach: Reach,
     nodes: dict[tuple[Location, Env], int],
     tracked: set[Var],
-    live: Callable[[Move], bool],
     weights: dict[Move, Weights],
 ) -> Iterator[Link]:
     """One prompt's moves between each location and values of `tracked`, which go into `nodes`."""
     queue = list(nodes)
     for source, (at, env) in enumerate(queue):
-        for move in flow.moves(at):
-            if (move.to[0] == "ended" or move.to in EXITS) and move not in weights:
-                continue
-            after = apply(move.ops, env, tracked) if live(move) else None
+        for move in reach.ahead[at]:
+            after = apply(move.ops, env, tracked)
             if after is None:
                 continue
-            caps = [(op.var, op.cap) for op in move.ops if op.cap is not None]
+            caps = ((op.var, op.cap) for op in move.ops if op.cap is not None)
             cap = next((each for each in caps if each[0] not in tracked), (None, 0))
             for to in onward(move):
                 if (to, after) not in nodes:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig, require_count
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import Agent, AgentTool
-from haltwise.states.check.bound import bound_of
+from haltwise.states.check.bound import bound_of, most_starts
 from haltwise.states.check.findings import Inspector, listed
 from haltwise.states.check.flow import Call
 from haltwise.states.check.graphs import Flows, LeafFlow
 from haltwise.states.check.report import Bound, Finding, Report, Severity
 from haltwise.states.check.rules import Judge, NeverAfter, Rule, bind
-from haltwise.states.check.search import TooLarge, counterexample
+from haltwise.states.check.search import counterexample
 from haltwise.states.check.survey import Survey
+from haltwise.states.check.walk import TooLarge
 from haltwise.states.definition import Definition
 
 
 def report_on(
     target: Definition,
-    rules: Iterable[Rule],
+    rules: Sequence[Rule],
     max_turns: int | None,
     budget: BudgetConfig | None,
     max_input_tokens: int | None,
@@ -42,7 +43,7 @@ def report_on(
     judges = bind(target, rules)
     root, survey = Call(Flows().make(target, root=True), target.name, max_turns, budget), Survey()
     inspector = Inspector(target, root, survey)
-    verdicts = [(rule, _verdict(root, rule, judge)) for rule, judge in judges]
+    verdicts = [(rule, _verdict(root, survey, rule, judge)) for rule, judge in judges]
     findings = [*(finding for _, finding in verdicts if finding), *inspector.findings()]
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
     proved = tuple(rule for rule, finding in verdicts if finding is None)
@@ -57,8 +58,10 @@ def report_on(
     return Report(target.name, tuple(findings), bound, proved, tuple(assumed))
 
 
-def _verdict(root: Call, rule: Rule, judge: Judge) -> Finding | None:
+def _verdict(root: Call, survey: Survey, rule: Rule, judge: Judge) -> Finding | None:
     name = root.flow.name
+    if judge.ceiling is not None and most_starts(root, survey, judge.counted) <= judge.ceiling:
+        return None  # Adding up is enough, however high the count.
     try:
         trace = counterexample(root, judge)
     except TooLarge:

@@ -9,12 +9,12 @@ from typing import Any
 
 from haltwise.states.agent import Agent, AgentTool
 from haltwise.states.check.agents import AgentFlow, Seat
-from haltwise.states.check.flow import FINISHED, TURNS, Call, Flow, Location, Move, Var, worded
+from haltwise.states.check.flow import FINISHED, TURNS, Call, Flow, Location, Var, worded
 from haltwise.states.check.graphs import STEPS, FanFlow, GraphFlow, LeafFlow
 from haltwise.states.check.paths import components
 from haltwise.states.check.report import Finding, Kind, Severity
 from haltwise.states.check.rules import Seen
-from haltwise.states.check.search import Goal, way_to
+from haltwise.states.check.search import Goal, Routes
 from haltwise.states.check.survey import Survey, onward
 from haltwise.states.check.swarms import HANDOFFS
 from haltwise.states.check.trace import Trace
@@ -49,7 +49,7 @@ class Inspector:
     """
 
     def __init__(self, target: Definition, root: Call, survey: Survey) -> None:
-        self._target, self._root, self._survey = target, root, survey
+        self._target, self._routes, self._survey = target, Routes(root), survey
         self._found: dict[tuple[Kind, Severity, str], dict[str, Finding]] = {}
         self.uses: dict[Flow, float] = {}
         self.untimed: dict[Flow, None] = {}
@@ -62,6 +62,11 @@ class Inspector:
             if (flow, timed) not in met:
                 met.add((flow, timed))
                 queue += [(move.call, timed) for move in survey.reach(flow).moves if move.call]
+        self._seen: dict[Seen, Goal] = {}
+        for flow in self.uses:
+            for move in survey.reach(flow).moves:
+                for seen in move.seen:
+                    self._seen.setdefault(seen, (flow, move))
 
     def findings(self) -> Iterator[Finding]:
         self._unreachable()
@@ -92,15 +97,14 @@ class Inspector:
         message: str,
         goal: Goal | None = None,
     ) -> None:
-        find = partial(way_to, self._root, goal) if goal else Trace
+        find = partial(self._routes.to, goal) if goal else Trace
         finding = Finding(kind, severity, machine, subject, message, None, find)
         self._found.setdefault((kind, severity, machine), {}).setdefault(message, finding)
 
     # What no run reaches.
 
     def _unreachable(self) -> None:
-        reaches = [self._survey.reach(flow) for flow in self.uses]
-        seen = {each for reach in reaches for each in reach.seen}
+        seen = self._seen
         started = {each.name for each in seen if each.kind == "start"}
         for each in self._target.reach:
             name = each.name
@@ -137,25 +141,21 @@ class Inspector:
                     why = why if asks else f"{tool} has no requires_approval, so nobody rejects it"
                 if why:
                     message = f"{worded(edge)} never fires: {why}."
-                    goal = partial(_enters, Seen("enter", definition.name, _entry(definition, row)))
+                    goal = self._seen.get(Seen("enter", definition.name, _entry(definition, row)))
                     self._add("shadowed_row", "error", definition.name, worded(edge), message, goal)
                 if row.limit is None:
                     winners.setdefault(row.when and id(row.when), worded(edge))
 
     # What cannot finish.
 
-    def _links(self, flow: Flow) -> Iterator[tuple[Location, Move, Location]]:
-        """The moves within one prompt."""
-        reach = self._survey.reach(flow)
-        for at in reach.locations:
-            for move in flow.moves(at):
-                if move in reach.moves and not move.prompts:
-                    yield from ((at, move, to) for to in onward(move))
+    def _links(self, flow: Flow) -> Iterator[tuple[Location, Location]]:
+        for at, moves in self._survey.reach(flow).ahead.items():
+            yield from ((at, to) for move in moves for to in onward(move))
 
     def _dead_ends(self, flow: AgentFlow | GraphFlow) -> bool:
         """Whether even the start is one."""
         behind: dict[Location, list[Location]] = {}
-        for at, _, to in self._links(flow):
+        for at, to in self._links(flow):
             behind.setdefault(to, []).append(at)
         finishing, queue = {FINISHED}, [FINISHED]
         for to in queue:
@@ -170,7 +170,7 @@ class Inspector:
                     machine, state = at[1].name, at[2].name or at[1].name
                     hint = "Add a row to DONE, or to a state that can reply"
                 message = f"Once in {state!r}, a run can only fail. {hint}."
-                self._add("no_way_to_finish", "error", machine, state, message, _at(flow, at))
+                self._add("no_way_to_finish", "error", machine, state, message, (flow, at))
         return flow.start not in finishing
 
     def _out_of_reach(self, flow: AgentFlow | GraphFlow) -> None:
@@ -222,25 +222,25 @@ class Inspector:
                 if kind == "error" or (kind == "failed" and at[2].tools[name].max_retries is None):
                     fatal.setdefault(machine, {}).setdefault(name or source, at)
                 continue
-            self._add("no_row", "warning", machine, source, message, _at(flow, at))
+            self._add("no_row", "warning", machine, source, message, (flow, at))
         for machine, names in fatal.items():
             event = "ERROR" if isinstance(flow, GraphFlow) else "failed(...)"
             message = f"A failure of {listed(names)} can end the run, as no {event} row takes it."
-            goal = _at(flow, next(iter(names.values())))
+            goal = (flow, next(iter(names.values())))
             self._add("no_row", "note", machine, listed(names), message, goal)
         for at in self._survey.reach(flow).locations:
             if at[0] == "tool" and at[3].requires_approval and at[3].name in at[2].moving:
                 seat, stage, name = at[1], at[2], at[3].name
                 if not seat.on(stage, "tool_exec", f"rejected:{name}"):
                     message = f"{stage.name!r} has no rejected({name}) row, so it can ask again."
-                    self._add("no_row", "note", seat.name, name, message, _at(flow, at))
+                    self._add("no_row", "note", seat.name, name, message, (flow, at))
 
     def _falling_through(self, flow: AgentFlow | GraphFlow) -> None:
         reach = self._survey.reach(flow)
         if not any(move.passes and move.passes.guard for move in reach.moves):
             return
         number = {at: place for place, at in enumerate(reach.locations)}
-        part = components(len(number), ((number[a], number[b]) for a, _, b in self._links(flow)))
+        part = components(len(number), ((number[a], number[b]) for a, b in self._links(flow)))
         for at in (at for at in reach.locations if at[0] == "fire"):
             machine, _, _, edges = _firing(flow, at)
             edges = edges[at[-1] :]
@@ -261,7 +261,7 @@ class Inspector:
                     "Put a row after it with the same when, and no limit."
                 )
                 passing = next(move for move in flow.moves(at) if move.passes)
-                self._add("limit_falls_through", "warning", machine, name, message, _by(passing))
+                self._add("limit_falls_through", "warning", machine, name, message, (flow, passing))
                 break
 
     # Waits.
@@ -274,7 +274,7 @@ class Inspector:
 
         reach = self._survey.reach(flow)
         for at in reach.locations:
-            goal = _at(flow, at)
+            goal: Goal = (flow, at)
             if at[0] == "llm_step":
                 for what in _untimed(at[1], at[2]):
                     note(at[1].name, what, goal)
@@ -284,10 +284,10 @@ class Inspector:
             inner = move.call and move.call.seconds is None and move.call.flow
             if move.call and isinstance(inner, LeafFlow) and inner.waits_for_code:
                 machine = self._target.name if isinstance(flow, FanFlow) else flow.name
-                note(machine, f"the node {move.call.label or 'of a Map'}", _by(move))
+                note(machine, f"the node {move.call.label or 'of a Map'}", (flow, move))
         owner = getattr(flow, "graph", None) or getattr(flow, "swarm", None)
         for what in _untimed_guardrails(owner) if owner else ():
-            note(flow.name, what, lambda other, _: other is flow)
+            note(flow.name, what, (flow, flow.start))
         for machine, whats in waits.items():
             message = f"No timeout or time_budget ends a wait for {listed(whats)}."
             goal = next(iter(whats.values()))
@@ -323,15 +323,3 @@ def _always_matches(edges: Sequence[Edge]) -> bool:
 
 def _entry(definition: Definition, row: Row) -> str:
     return place(row.source, "llm_step") if isinstance(definition, Agent) else row.source
-
-
-def _enters(seen: Seen, _: Flow, move: Move) -> bool:
-    return seen in move.seen
-
-
-def _at(flow: Flow, at: Location) -> Goal:
-    return lambda other, move: other is flow and move.to == at
-
-
-def _by(move: Move) -> Goal:
-    return lambda _, other: other is move

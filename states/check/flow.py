@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from haltwise.budgets.config import BudgetConfig
@@ -110,7 +111,7 @@ def next_prompt(env: Env, first: Env) -> Env:
     return first | {(var, (value[1], value[1])) for var, value in env if var[0] == "parked"}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Call:
     """A child machine, with the limits of this use of it.
 
@@ -128,7 +129,7 @@ class Call:
     within: tuple[Place, ...] = ()
     is_tool: bool = False
 
-    @property
+    @cached_property
     def limits(self) -> dict[Var, int]:
         budget = self.budget or BudgetConfig()
         turns = (self.max_turns, self.flow.allowances.get(TURNS), budget.turn_budget)

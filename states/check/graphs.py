@@ -177,7 +177,7 @@ class ParallelFlow(FanFlow):
             yield Move(FINISHED if whole else CUT)
             return
         yield self._run(at, at + 1, whole)
-        yield Move(("branch", at + 1, False), 1, self._occupy)
+        yield Move(("branch", at + 1, False), 0, self._occupy)
         yield Move(("branch", at + 1, False), 1, (*self._occupy, put(("late", self), at)))
 
     def late(self) -> Iterator[Move]:

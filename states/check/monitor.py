@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from haltwise.states.check.catalog import Place
 from haltwise.states.check.rules import BROKEN, Rule, Seen, bind
@@ -19,7 +19,7 @@ class Monitor:
     `ToolEndEvent` and `TransitionEvent`.
     """
 
-    def __init__(self, target: Definition, rules: Iterable[Rule]) -> None:
+    def __init__(self, target: Definition, rules: Sequence[Rule]) -> None:
         self._bound = bind(target, rules)
         self._afresh = isinstance(target, Graph)
         self.reset()

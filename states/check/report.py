@@ -47,7 +47,7 @@ class Finding:
 
     @cached_property
     def trace(self) -> Trace:
-        """A shortest way there. It is empty for what no run reaches."""
+        """A shortest way there. It is empty if no run gets there, or none in a readable length."""
         return self._find()
 
     def __str__(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -23,11 +23,11 @@ BROKEN = -1
 class Seen(NamedTuple):
     """What a rule can observe.
 
-    | kind  | name    | detail                                  |
-    | start | tool    | the places of the machines that it is under |
-    | end   | tool    | its status                              |
-    | row   | machine | the row's number and event              |
-    | enter | machine | the state of its table                  |
+    kind   name     detail
+    start  tool     the places of the machines that it is under
+    end    tool     its status
+    row    machine  the row's number and event
+    enter  machine  the state of its table
     """
 
     kind: Literal["start", "end", "row", "enter"]
@@ -41,12 +41,14 @@ class Judge(NamedTuple):
     Attributes:
         carry: Its state at the start of a thread's next prompt.
         ceiling: Set if its state is a count, which breaks the rule by passing this.
+        counted: The tools whose starts it counts.
         inside: The places that matter to it while a child runs under them.
     """
 
     step: Callable[[int, Seen], int]
     carry: Callable[[int], int] = int
     ceiling: int | None = None
+    counted: frozenset[str] = frozenset()
     inside: frozenset[Place] = frozenset()
 
 
@@ -91,7 +93,7 @@ class AtMost(Rule):
                 return count
             return count + 1 if count < times else BROKEN
 
-        return Judge(step, lambda _: 0, times)
+        return Judge(step, lambda _: 0, times, names)
 
     def __repr__(self) -> str:
         return f"at_most({tool_name(self.tool)}, {self.times})"
@@ -191,10 +193,10 @@ def _names(rule: str, states: Sequence[State[Any] | str]) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def bind(target: Definition, rules: Iterable[Rule]) -> list[tuple[Rule, Judge]]:
+def bind(target: Definition, rules: Sequence[Rule]) -> list[tuple[Rule, Judge]]:
     """Each rule with its automaton."""
     catalog, bound = Catalog(target), []
-    for rule in as_tuple("rules", rules, Rule):  # type: ignore[arg-type]
+    for rule in as_tuple("rules", rules, Rule):
         try:
             bound.append((rule, rule.bind(catalog)))
         except UsageError as error:

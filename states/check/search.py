@@ -8,8 +8,9 @@ one refuses a move, the search starts over and tracks that variable too.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -27,24 +28,20 @@ from haltwise.states.check.flow import (
     apply,
     next_prompt,
 )
-from haltwise.states.check.graphs import LeafFlow, MapFlow, ParallelFlow
 from haltwise.states.check.rules import BROKEN, Judge, Seen
-from haltwise.states.check.trace import Step, Trace
+from haltwise.states.check.trace import Trace
+from haltwise.states.check.walk import EVERYTHING, TooLarge, Trail, Walk, under
 
-MAX_WORK = 1_500_000
-"""How many moves one search may try, and how many a trace may have."""
+MAX_WORK = 600_000
+"""How many moves a search may try for a verdict."""
+POLISH = 40_000
+"""How many more it tries for a shorter trace, once it has one."""
 MAX_NESTING = 150
 
 _FOUND: Location = ("exit", "found")
 _NO_RULE = Judge(lambda state, _: state)
 
-Goal = Callable[[Flow, Move], bool]
-Trail = tuple[Any, Move, Any] | None
-"""The trail so far, a move, and the trail of the child that it calls."""
-
-
-class TooLarge(Exception):
-    """The search has passed `MAX_WORK` or `MAX_NESTING`."""
+Goal = tuple[Flow, Location | Move]
 
 
 class _Recursive(Exception):
@@ -52,9 +49,9 @@ class _Recursive(Exception):
 
 
 class Way(NamedTuple):
-    """The shortest way through a flow to one exit, with what it leaves."""
+    """A way through a flow as far as `at`, with the variables and the rule's state there."""
 
-    exit: Location
+    at: Location
     env: Env
     state: int
     length: int
@@ -62,57 +59,109 @@ class Way(NamedTuple):
 
 
 def counterexample(root: Call, judge: Judge) -> Trace | None:
-    """A shortest trace that breaks the rule, or None if no run does. Raises `TooLarge`."""
-    search = _Search(root, judge, None)
-    trace = search.refine(greedy=judge.ceiling is not None)
-    if trace and judge.ceiling is not None:
-        search.work = MAX_WORK * 9 // 10  # The verdict is in, so a shorter trace is worth little.
-        with suppress(TooLarge):
-            return search.refine(greedy=False)
-    return trace
+    """A trace that breaks the rule, or None if no run does. Raises `TooLarge`.
 
-
-def way_to(root: Call, goal: Goal) -> Trace:
-    """A shortest trace that ends in a move that `goal` accepts. Empty if none is found."""
+    It is a shortest one, unless that takes much more work than finding any.
+    """
+    search = _Search(root, judge, MAX_WORK // 4)
     with suppress(TooLarge):
-        return _Search(root, _NO_RULE, goal).refine(greedy=False) or Trace()
-    return Trace()
+        trace, settled = search.attempt()
+        if settled:
+            return trace
+    found = None
+    with suppress(TooLarge):
+        found, _ = _Search(root, judge, MAX_WORK // 2, probing=True).attempt()
+    search.work = POLISH if found else MAX_WORK
+    try:
+        return search.refine()
+    except TooLarge:
+        if found:
+            return found
+        raise
+
+
+class Routes:
+    """Shortest traces to places in a definition. One exploration serves for most of them."""
+
+    def __init__(self, root: Call) -> None:
+        self._root, self._work = root, MAX_WORK
+
+    @cached_property
+    def _plain(self) -> _Search:
+        search = _Search(self._root, _NO_RULE, MAX_WORK)
+        search.trails = {}
+        with suppress(TooLarge):
+            search.attempt()
+        return search
+
+    def to(self, goal: Goal) -> Trace:
+        """Empty if none is found."""
+        trails, (flow, _) = self._plain.trails or {}, goal
+        if goal not in trails:
+            return Trace()
+        trail = trails[goal]
+        while flow is not self._root.flow:
+            flow, before, move = self._plain.callers[flow]
+            trail = (before, move, trail)
+        with suppress(TooLarge):
+            walk = Walk(self._root, _NO_RULE, trail)
+            if not walk.refused:
+                return walk.trace
+            search = _Search(self._root, _NO_RULE, min(self._work, MAX_WORK // 4), goal=goal)
+            self._work -= search.work
+            try:
+                return search.refine() or Trace()
+            finally:
+                self._work += search.work
+        return Trace()
 
 
 class _Search:
     """
     Attributes:
-        greedy: For a count: keep only the highest at each place. It gives the same verdict much
-            sooner, though not the shortest trace.
+        work: How many more moves it may try.
+        probing: It tracks every variable, but comes to each location only once for each state of
+            the rule. That proves nothing, and often finds a real trace at little cost.
+        trails: If it is set: the first trail to each location and move.
+        callers: The flow, trail and move from which each flow was first called.
     """
 
-    def __init__(self, root: Call, judge: Judge, goal: Goal | None) -> None:
-        self.root, self.judge, self.goal = root, judge, goal
-        self.tracked: set[Var] = set()
-        self.work = self.depth = 0
+    trails: dict[Goal, Trail] | None = None
 
-    def refine(self, *, greedy: bool) -> Trace | None:
-        self.greedy = greedy
+    def __init__(
+        self, root: Call, judge: Judge, work: int, goal: Goal | None = None, probing: bool = False
+    ) -> None:
+        self.root, self.judge, self.work, self.goal, self.probing = root, judge, work, goal, probing
+        self.chosen: set[Var] = set()
+        self.tracked: Container[Var] = EVERYTHING if probing else self.chosen
+        self.callers: dict[Flow, tuple[Flow, Trail, Move]] = {}
+        self.greedy = probing and judge.ceiling is not None
+
+    def refine(self) -> Trace | None:
         while True:
-            self.known: dict[Any, list[Way] | None] = {}
-            self.depth = 0
-            try:
-                ways = self.ways(self.root.flow, self.root.enter(EMPTY, self.tracked), 0, ())
-            except _Recursive:
-                self.tracked.add(TURNS)
-                continue
-            if not ways or ways[-1].exit != _FOUND:
-                return None
-            walk = _Walk(self)
-            walk.through(self.root, ways[-1].trail, EMPTY, (self.root.flow.name,), ())
-            if not walk.refused:
-                return Trace(tuple(walk.steps))
-            assert not walk.refused <= self.tracked
-            self.tracked |= walk.refused
+            trace, settled = self.attempt()
+            if settled:
+                return trace
+
+    def attempt(self) -> tuple[Trace | None, bool]:
+        """A trace or None, and whether that is the answer. If not, it now tracks more."""
+        self.known: dict[Any, list[Way] | None] = {}
+        self.depth = 0
+        try:
+            ways = self.ways(self.root.flow, self.root.enter(EMPTY, self.tracked), 0, ())
+        except _Recursive:
+            self.chosen.add(TURNS)
+            return self.attempt()
+        if not ways or ways[-1].at != _FOUND:
+            return None, True
+        walk = Walk(self.root, self.judge, ways[-1].trail)
+        assert not walk.refused or walk.refused - self.chosen, "Refining must make progress."
+        self.chosen |= walk.refused
+        return (None, False) if walk.refused else (walk.trace, True)
 
     def spend(self, work: int) -> None:
-        self.work += work
-        if self.work > MAX_WORK or self.depth > MAX_NESTING:
+        self.work -= work
+        if self.work < 0 or self.depth > MAX_NESTING:
             raise TooLarge
 
     def ways(self, flow: Flow, env: Env, state: int, inside: tuple[Place, ...]) -> list[Way]:
@@ -121,147 +170,108 @@ class _Search:
         if key not in self.known:
             self.known[key] = None
             self.depth += 1
-            ways = self._explore(flow, env, state, inside)
+            self.known[key] = _Exploration(self, flow, env, inside).run(state)
             self.depth -= 1
-            if self.greedy:  # The counts at each exit come in rising order.
-                ways = list({(way.exit, way.env): way for way in ways}.values())
-            self.known[key] = ways
         found = self.known[key]
         if found is None:
             raise _Recursive
         return found
 
-    def _explore(self, flow: Flow, first: Env, state: int, inside: tuple[Place, ...]) -> list[Way]:
-        judge, tracked, order = self.judge, self.tracked, count()
-        heap: list[tuple[int, int, Location, Env, int, Trail]]
-        heap = [(0, next(order), flow.start, first, state, None)]
-        best: dict[Any, int] = {}
-        ways: dict[tuple[Location, Env, int], Way] = {}
-        while heap:
-            length, _, at, env, state, trail = heapq.heappop(heap)
-            if at == _FOUND:
-                return [*ways.values(), Way(at, EMPTY, BROKEN, length, trail)]
-            key = (at, env) if self.greedy else (at, env, state)
-            if best.get(key, -1) >= state:
+
+class _Exploration:
+    """Dijkstra's algorithm over one flow's locations, variables and states of the rule."""
+
+    def __init__(self, search: _Search, flow: Flow, first: Env, inside: tuple[Place, ...]) -> None:
+        self._search, self._flow, self._first, self._inside = search, flow, first, inside
+        self._heap: list[tuple[int, int, int, Way]] = []
+        self._order = count()
+        self._best: dict[Any, int] = {}
+        # No rule but a count ever goes back to a lower state. So an agent cannot go on in one of
+        # its own states while the rule's is lower than any in which that has been entered.
+        self._entered: dict[Seen, int] = {}
+        self._waiting: dict[Seen, list[tuple[Way, Move]]] = {}
+
+    def run(self, state: int) -> list[Way]:
+        search, flow = self._search, self._flow
+        ways: dict[Any, Way] = {}
+        self._push(Way(flow.start, self._first, state, 0, None))
+        while self._heap:
+            way = heapq.heappop(self._heap)[-1]
+            if way.at == _FOUND:
+                return [*ways.values(), way]
+            key = self._key(way)
+            if self._best.get(key, -1) >= way.state:
                 continue
-            best[key] = state
-            if at in EXITS:
-                shared = frozenset(item for item in env if item[0][0] in ("left", "starts"))
-                ways.setdefault((at, shared, state), Way(at, shared, state, length, trail))
-            moves = flow.moves(at)
-            self.spend(len(moves))
+            self._best[key] = way.state
+            if search.trails is not None:
+                search.trails.setdefault((flow, way.at), way.trail)
+            if way.at in EXITS:
+                shared = frozenset(item for item in way.env if item[0][0] in ("left", "starts"))
+                if search.greedy:
+                    ways[way.at] = way._replace(env=shared)
+                else:
+                    ways.setdefault((way.at, shared, way.state), way._replace(env=shared))
+            moves = flow.moves(way.at)
+            search.spend(len(moves))
             for move in moves:
-                after = apply(move.ops, env, tracked) if tracked else env
-                if after is None:
-                    continue
-                now, total = state, length + move.length
-                if move.prompts:
-                    after, now = next_prompt(after, first), judge.carry(now)
-                for seen in move.seen:
-                    now = now if now == BROKEN else judge.step(now, _under(seen, inside))
-                if now == BROKEN or (self.goal and self.goal(flow, move)):
-                    heapq.heappush(
-                        heap, (total, next(order), _FOUND, EMPTY, 0, (trail, move, None))
-                    )
-                elif move.call is None:
-                    if best.get((move.to, after, now), -1) < now:
-                        here = (trail, move, None)
-                        heapq.heappush(heap, (total, next(order), move.to, after, now, here))
-                else:
-                    for to, way in self._returns(move, move.call, after, now, inside):
-                        entry = (total + way.length, next(order), to, way.env, way.state)
-                        heapq.heappush(heap, (*entry, (trail, move, way.trail)))
-        return sorted(ways.values(), key=lambda way: way.state) if self.greedy else [*ways.values()]
+                self._take(way, move)
+        return list(ways.values())
 
-    def _returns(
-        self, move: Move, call: Call, env: Env, state: int, inside: tuple[Place, ...]
-    ) -> Iterator[tuple[Location, Way]]:
-        judge, entered = self.judge, call.enter(env, self.tracked)
-        inside = inside or tuple(judge.inside.intersection(call.within))
+    def _key(self, way: Way) -> Any:
+        if self._search.probing:
+            return way.at if self._search.greedy else (way.at, way.state)
+        return way[:3]
+
+    def _push(self, way: Way) -> None:
+        if way.at == _FOUND or self._best.get(self._key(way), -1) < way.state:
+            rank = 0
+            if self._search.greedy:  # The highest count first.
+                rank = -(1 << 62) if way.at == _FOUND else -way.state
+            heapq.heappush(self._heap, (rank, way.length, next(self._order), way))
+
+    def _take(self, way: Way, move: Move) -> None:
+        search, state = self._search, way.state
+        judge, trail = search.judge, (way.trail, move, None)
+        if move.needs:
+            lowest = self._entered.get(move.needs)
+            if lowest is None or (lowest > state and judge.ceiling is None):
+                self._waiting.setdefault(move.needs, []).append((way, move))
+                return
+        env = apply(move.ops, way.env, search.tracked) if search.tracked else way.env
+        if env is None:
+            return
+        if move.prompts:
+            env, state = next_prompt(env, self._first), judge.carry(state)
+        for seen in move.seen:
+            state = state if state == BROKEN else judge.step(state, under(seen, self._inside))
+            if seen.kind == "enter" and state < self._entered.get(seen, state + 1):
+                self._entered[seen] = state
+                for waiting in self._waiting.pop(seen, ()):
+                    self._take(*waiting)
+        if search.trails is not None:
+            search.trails.setdefault((self._flow, move), trail)
+        length = way.length + move.length
+        if state == BROKEN or search.goal in ((self._flow, move), (self._flow, move.to)):
+            self._push(Way(_FOUND, EMPTY, BROKEN, length, trail))
+        elif move.call:
+            search.callers.setdefault(move.call.flow, (self._flow, way.trail, move))
+            self._call(move, move.call, Way(move.to, env, state, length, way.trail))
+        else:
+            self._push(Way(move.to, env, state, length, trail))
+
+    def _call(self, move: Move, call: Call, way: Way) -> None:
+        search = self._search
+        ceiling, entered = search.judge.ceiling, call.enter(way.env, search.tracked)
+        inside = self._inside or tuple(search.judge.inside.intersection(call.within))
         # A child adds the same to a count whatever it was, so one exploration serves them all.
-        base = 0 if judge.ceiling is None else state
-        ways = self.ways(call.flow, entered, state - base, inside)
-        self.spend(len(ways))
-        for way in ways:
-            now = base + way.state
-            if way.exit == _FOUND or (judge.ceiling is not None and now > judge.ceiling):
-                yield _FOUND, way
+        base = 0 if ceiling is None else way.state
+        ways = search.ways(call.flow, entered, way.state - base, inside)
+        search.spend(len(ways))
+        for inner in ways:
+            length, trail = way.length + inner.length, (way.trail, move, inner.trail)
+            state = base + inner.state
+            if inner.at == _FOUND or (ceiling is not None and state > ceiling):
+                self._push(Way(_FOUND, EMPTY, BROKEN, length, trail))
             else:
-                left = call.leave(env, entered, way.env) if entered or way.env else env
-                yield (*move.to, way.exit), way._replace(env=left, state=now)
-
-
-class _Everything(Container[Var]):
-    def __contains__(self, _: object) -> bool:
-        return True
-
-
-class _Walk:
-    """Follows a trail with every variable, and writes down its steps until the rule breaks.
-
-    Attributes:
-        refused: The variables that did not allow a move.
-    """
-
-    def __init__(self, search: _Search) -> None:
-        self._search = search
-        self.steps: list[Step] = []
-        self.refused: set[Var] = set()
-        self.state = 0
-
-    def through(
-        self, call: Call, trail: Trail, outer: Env, path: tuple[str, ...], inside: tuple[Place, ...]
-    ) -> Env:
-        judge, every, moves = self._search.judge, _Everything(), _unwind(trail)
-        self._search.spend(len(moves))
-        first = env = call.enter(outer, every)
-        if isinstance(call.flow, MapFlow):
-            items = sum(move.call is not None for move, _ in moves)
-            self.steps.append(Step("begin", "", items, path))
-        elif len(path) > 1 and not isinstance(call.flow, LeafFlow | ParallelFlow):
-            self.steps.append(Step("begin", "", "tool" if call.is_tool else None, path))
-        reply, item = 0, -1
-        for move, child in moves:
-            for op in move.ops:
-                after = apply((op,), env, every)
-                if after is None:
-                    self.refused.add(op.var)
-                env = env if after is None else after
-            if move.prompts:
-                env, self.state = next_prompt(env, first), judge.carry(self.state)
-            here = (*path, *(label or str(item) for label in move.path))
-            for seen in move.seen:
-                self.state = judge.step(self.state, _under(seen, inside))
-                if self.state == BROKEN and seen.kind == "start":
-                    self.steps.append(Step("starts", seen.name, None, here))
-                    return env
-                if self.state == BROKEN:
-                    break
-            for step in move.steps:
-                if step.kind == "call":
-                    calls = self.steps[reply]
-                    self.steps[reply] = calls._replace(value=(*calls.value, step.name))
-                else:
-                    reply = len(self.steps) if step.kind == "calls" else reply
-                    self.steps.append(step._replace(path=here))
-            if move.call and child:
-                item += 1
-                below = (*here, move.call.label or str(item))
-                env = self.through(move.call, child, env, below, (*inside, *move.call.within))
-            if self.state == BROKEN:
-                return env
-        return call.leave(outer, first, env)
-
-
-def _unwind(trail: Trail) -> list[tuple[Move, Trail]]:
-    moves = []
-    while trail:
-        trail, move, child = trail
-        moves.append((move, child))
-    return moves[::-1]
-
-
-def _under(seen: Seen, inside: tuple[Place, ...]) -> Seen:
-    return (
-        seen._replace(detail=(*inside, *seen.detail)) if inside and seen.kind == "start" else seen
-    )
+                env = call.leave(way.env, entered, inner.env) if entered or inner.env else way.env
+                self._push(Way((*move.to, inner.at), env, state, length, trail))

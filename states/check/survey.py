@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -24,28 +24,33 @@ from haltwise.states.check.flow import (
 from haltwise.states.check.graphs import MapFlow, ParallelFlow
 from haltwise.states.check.rules import Seen
 
-MAX_CONFIGURATIONS = 60_000
+SPARE = 5_000
+"""How many combinations of counts `least` follows, beyond a few for each location."""
 
 
 @dataclass(slots=True)
 class Reach:
-    """The locations and moves that a flow reaches, nearest first, with the least spent by then."""
+    """The locations and moves that a flow reaches, nearest first, with the least spent by then.
+
+    Attributes:
+        ahead: The moves from each location that neither give up nor begin another prompt.
+    """
 
     locations: dict[Location, float] = field(default_factory=dict)
     moves: dict[Move, float] = field(default_factory=dict)
     seen: set[Seen] = field(default_factory=set)
+    ahead: dict[Location, list[Move]] = field(default_factory=dict)
 
-
-class _Kinds(Container[Var]):
-    def __init__(self, *kinds: str) -> None:
-        self._kinds = kinds
-
-    def __contains__(self, var: object) -> bool:
-        return var[0] in self._kinds  # type: ignore[index]
+    def variables(self) -> set[Var]:
+        return {op.var for move in self.moves for op in move.ops}
 
 
 def onward(move: Move) -> list[Location]:
     return [(*move.to, how) for how in EXITS] if move.call else [move.to]
+
+
+def _quits(move: Move) -> bool:
+    return move.to[0] in ("exit", "ended") and FINISHED not in (move.to, move.to[-1])
 
 
 class Survey:
@@ -73,6 +78,9 @@ class Survey:
                     if to not in reach.locations:
                         reach.locations[to] = 0
                         queue += flow.moves(to)
+            for at in reach.locations:
+                moves = (move for move in flow.moves(at) if move in reach.moves)
+                reach.ahead[at] = [move for move in moves if not (move.prompts or _quits(move))]
         return self._reach[flow]
 
     def least(self, flow: Flow, var: Var) -> Reach | None:
@@ -89,25 +97,26 @@ class Survey:
         return least.locations.get(FINISHED, math.inf) if least else 0
 
     def _measure(self, flow: Flow, var: Var) -> Reach | None:
-        tracked = _Kinds("visits", "until", *(("asked",) if var == TURNS else ()))
-        reach, order = Reach(), count()
+        kinds = ("visits", "until", "asked" if var == TURNS else "")
+        tracked = {each for each in self.reach(flow).variables() if each[0] in kinds}
+        reach, order, ahead = Reach(), count(), self.reach(flow).ahead
         heap: list[tuple[float, int, Location, Env]] = [(0, next(order), flow.start, EMPTY)]
         done: set[tuple[Location, Env]] = set()
-        soonest: dict[tuple[Location, Env], float] = {}
+        soonest: dict[Location, float] = {}
         waiting: dict[Seen, list[tuple[Move, Env]]] = {}
         while heap:
             spent, _, at, env = heapq.heappop(heap)
             if (at, env) in done:
                 continue
             done.add((at, env))
-            if len(done) > MAX_CONFIGURATIONS:
+            if len(done) > SPARE + 4 * len(ahead):
                 return None
             # One that came here a turn sooner can ask afresh, and then has every tool on offer.
-            rest = frozenset(item for item in env if item[0] != ASKED)
-            if soonest.setdefault((at, rest), spent) < spent and not rest:
+            plain = all(item[0] == ASKED for item in env)
+            if plain and soonest.setdefault(at, spent) < spent:
                 continue
             reach.locations.setdefault(at, spent)
-            queue = [(move, env) for move in flow.moves(at) if not move.prompts]
+            queue = [(move, env) for move in ahead[at]]
             for move, before in queue:
                 if move.needs and move.needs not in reach.seen:
                     waiting.setdefault(move.needs, []).append((move, before))

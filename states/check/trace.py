@@ -37,16 +37,17 @@ _VALUES = {
 class Step(NamedTuple):
     """One thing that happens in the machine at `path`.
 
-    | kind | name | value |
-    | calls | the state, after the agent if there was a handoff | the names that the reply calls. With none, it calls an unlisted tool |
-    | reply, error, spent | the state | |
-    | tool | the tool | "ok", "failed", "retry", "rejected" or "blocked" |
-    | starts | the tool whose start breaks the rule | |
-    | node, hook | for a hook, the handoff's target | "ok" or "failed" |
-    | when | the guard | True, False or "failed" |
-    | row | the machine | the row that fires, as text |
-    | handoff, member, waits | the agent, or the child that is left under way | |
-    | prompt, until, starves, expires, cancel | | |
+    kind                    name                  value
+    calls                   the state             the names called; none for an unlisted tool
+    reply, error, spent     the state
+    tool                    the tool              "ok", "failed", "retry", "rejected" or "blocked"
+    starts                  the tool whose start breaks the rule
+    node                                          "ok" or "failed"
+    hook                    the handoff's target  "ok" or "failed"
+    when                    the guard             True, False or "failed"
+    row                     the machine           the row that fires, as text
+    handoff, member, waits  the agent, or the child that is left under way
+    prompt, until, starves, expires, cancel
 
     Two kinds are for a replay, and are not printed. `begin` starts a child machine, and its value
     is "tool", the number of a `Map`'s items, or None. `rest` lets a machine get as far as its next

@@ -60,9 +60,8 @@ from haltwise.engine.effects import (
 )
 from haltwise.states.check.monitor import Monitor
 from haltwise.testing import ScriptedLLM, call
-from haltwise.testing.traces import observe
 
-MAX_INPUT = 5_000
+MAX_INPUT = 20_000
 CHEAP = ScriptedLLM([], price=Price(input=1, output=2))
 DEAR = ScriptedLLM([], price=Price(input=3, output=9, per_request=0.001))
 
@@ -323,18 +322,14 @@ class World:
         self.random = random.Random(seed)
         self.trouble = self.random.choice([0, 0.03, 0.15])
 
-    def thread(self, case, monitor):
-        """The result and the seconds of each prompt."""
-        monitor.reset()
+    def thread(self, case):
+        """The result, the events and the seconds of each prompt."""
         after, prompts = "", 1 if isinstance(case.target, Graph) else 3
         for _ in range(prompts):
-            monitor.prompt()
             options = {"context": self.random, "durable": False, "journal": prompts > 1}
             run = Run(case.target, "go", after=after, **options, **case.limits)
             self.drive(run)
-            for event in run.events():
-                observe(monitor, event)
-            yield run.result, run.now
+            yield run.result, run.events(), run.now
             after = run.dump() if prompts > 1 else ""
 
     def drive(self, run):
@@ -376,7 +371,7 @@ class World:
 
     def reply(self, effect, trouble):
         pick, request = self.random, effect.request
-        used = TokenUsage(min(MAX_INPUT, 500), request.max_output_tokens or 20)
+        used = TokenUsage(500, request.max_output_tokens or 20)
         if trouble:
             wait = pick.choice([None, 120])
             return Raised(LLMError("busy", kind="server", retry_after=wait, usage=used))

@@ -1,0 +1,104 @@
+"""From a way that a search has found to a trace, with a test of whether it can really happen."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+from haltwise.states.check.catalog import Place
+from haltwise.states.check.flow import EMPTY, Call, Env, Move, Var, apply, next_prompt
+from haltwise.states.check.graphs import LeafFlow, MapFlow, ParallelFlow
+from haltwise.states.check.rules import BROKEN, Judge, Seen
+from haltwise.states.check.trace import Step, Trace
+
+MAX_STEPS = 20_000
+
+Trail = tuple[Any, Move, Any] | None
+"""The trail so far, a move, and the trail of the child that it calls."""
+
+
+class TooLarge(Exception):
+    """A search or a trace has passed its limit."""
+
+
+class _Everything(Container[Var]):
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+EVERYTHING = _Everything()
+
+
+class Walk:
+    """Follows a trail with every variable, and writes down its steps until the rule breaks.
+
+    Attributes:
+        refused: The variables that did not allow a move.
+    """
+
+    def __init__(self, root: Call, judge: Judge, trail: Trail) -> None:
+        self._judge = judge
+        self.steps: list[Step] = []
+        self.refused: set[Var] = set()
+        self.state = 0
+        self.through(root, trail, EMPTY, (root.flow.name,), ())
+        self.trace = Trace(tuple(self.steps))
+
+    def through(
+        self, call: Call, trail: Trail, outer: Env, path: tuple[str, ...], inside: tuple[Place, ...]
+    ) -> Env:
+        judge, moves = self._judge, _unwind(trail)
+        if len(self.steps) > MAX_STEPS:
+            raise TooLarge
+        first = env = call.enter(outer, EVERYTHING)
+        if isinstance(call.flow, MapFlow):
+            items = sum(move.call is not None for move, _ in moves)
+            self.steps.append(Step("begin", "", items, path))
+        elif len(path) > 1 and not isinstance(call.flow, LeafFlow | ParallelFlow):
+            self.steps.append(Step("begin", "", "tool" if call.is_tool else None, path))
+        reply, item = 0, -1
+        for move, child in moves:
+            for op in move.ops:
+                after = apply((op,), env, EVERYTHING)
+                if after is None:
+                    self.refused.add(op.var)
+                env = env if after is None else after
+            if move.prompts:
+                env, self.state = next_prompt(env, first), judge.carry(self.state)
+            here = (*path, *(label or str(item) for label in move.path))
+            for seen in move.seen:
+                self.state = judge.step(self.state, under(seen, inside))
+                if self.state == BROKEN and seen.kind == "start":
+                    self.steps.append(Step("starts", seen.name, None, here))
+                    return env
+                if self.state == BROKEN:
+                    break
+            for step in move.steps:
+                if step.kind == "call":
+                    calls = self.steps[reply]
+                    self.steps[reply] = calls._replace(value=(*calls.value, step.name))
+                else:
+                    reply = len(self.steps) if step.kind == "calls" else reply
+                    self.steps.append(step._replace(path=here))
+            if move.call and child:
+                item += 1
+                below = (*here, move.call.label or str(item))
+                env = self.through(move.call, child, env, below, (*inside, *move.call.within))
+            if self.state == BROKEN:
+                return env
+        return call.leave(outer, first, env)
+
+
+def _unwind(trail: Trail) -> list[tuple[Move, Trail]]:
+    moves = []
+    while trail:
+        trail, move, child = trail
+        moves.append((move, child))
+    return moves[::-1]
+
+
+def under(seen: Seen, inside: tuple[Place, ...]) -> Seen:
+    """What a flow has seen, with the places of the machines above it."""
+    return (
+        seen._replace(detail=(*inside, *seen.detail)) if inside and seen.kind == "start" else seen
+    )
