@@ -71,7 +71,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Trace:
-    """`str()` numbers its steps. `haltwise.testing.replay` carries them out on the engine."""
+    """`str()` numbers its steps. `haltwise.testing.traces.replay` carries them out."""
 
     steps: tuple[Step, ...] = ()
 
