@@ -64,7 +64,7 @@ def speakers(go):
 
 
 def heard(member, request=-1):
-    return [getattr(each, "text", "") for each in member.llm.requests[request].messages]
+    return [each.text for each in member.llm.requests[request].messages]
 
 
 async def test_members_hand_off_to_one_another_and_a_reply_ends_the_swarm(go):
@@ -186,7 +186,7 @@ async def test_a_member_sees_the_others_replies_as_labelled_user_messages_and_no
     second = talker("b", phrases=Phrases(speaker="[{name}] {text}"))
     await go(circle(first, second, until=MemberTurns(3)))
     assert second.llm.requests[0].messages == [UserMessage("Go."), UserMessage("[a] Found it.")]
-    assert heard(first, 2) == ["Go.", "", "", "Found it.", "b: I am b."]
+    assert heard(first, 2) == ["Go.", "", "SECRET", "Found it.", "b: I am b."]
 
 
 async def test_with_its_own_history_a_member_sees_only_the_prompt_and_itself(go):
