@@ -238,6 +238,17 @@ async def test_a_model_that_returns_no_response_has_failed(go, returned):
     assert "not an LLMResponse" in str(result.error)
 
 
+async def test_a_refusal_that_a_model_raises_is_charged_and_not_retried(go):
+    result = await go(agent(ModelRefusal("No."), llm_config=LLMConfig(num_retries=2)))
+    assert (kinds(result), [each.estimated for each in result.ledger]) == ([ModelRefusal], [True])
+
+
+async def test_a_graphs_output_needs_no_json_form(go):
+    circular = []
+    circular.append(circular)
+    assert (await go(chain(n=node(circular)))).final_output is circular
+
+
 async def test_a_model_that_passes_its_timeout_has_failed(go):
     result = await go(Agent("a", llm=always("Hi.", None), llm_config=LLMConfig(timeout=7)))
     assert (result.error.kind, result.error.retryable, go.seconds) == ("timeout", True, 7)
