@@ -52,18 +52,20 @@ class Worst:
     Attributes:
         turn: The most that one model step uses.
         rates: The dearest token, the dearest fee for a request, and minus the cheapest token.
+        asks: It can wait for a human.
         reasons: Why each measure would have no bound.
     """
 
     total: Weights = ZERO
     turn: Weights = ZERO
     rates: Weights = (0, 0, -INF)
+    asks: bool = False
     reasons: dict[int, str] = field(default_factory=dict)
 
     def note(self, other: Worst) -> Weights:
         """Take in all but its total, which the caller must combine."""
         self.turn, self.rates = larger(self.turn, other.turn), larger(self.rates, other.rates)
-        self.reasons = other.reasons | self.reasons
+        self.asks, self.reasons = self.asks or other.asks, other.reasons | self.reasons
         return other.total
 
     def add(self, measure: int, amount: float, reason: str = "") -> None:
@@ -125,7 +127,7 @@ class _Bounder:
         tokens = INF if not budget or budget.token_budget is None else budget.token_budget
         cost = INF if not budget or budget.cost_budget is None else to_atto(budget.cost_budget)
         inner = self._flow(call.flow, turns, queued or min(tokens, cost) < INF)
-        worst = Worst(inner.total, inner.turn, inner.rates)
+        worst = Worst(inner.total, inner.turn, inner.rates, inner.asks)
         worst.hold(_TURNS, turns)
         for measure in (_REQUESTS, _TOKENS, _COST) if worst.turn != ZERO else ():
             worst.hold(measure, times(worst.total[_TURNS], worst.turn[measure]))
@@ -146,7 +148,7 @@ class _Bounder:
 
     def _flow(self, flow: Flow, turns: float, queued: bool) -> Worst:
         if flow in self._open:
-            return Worst((INF,) * len(MEASURES))
+            return Worst((INF,) * len(MEASURES), asks=True)
         key = (flow, turns, queued)
         if key not in self._known:
             self._open.add(flow)
@@ -161,6 +163,8 @@ class _Bounder:
                 self._fan(worst, flow, turns, queued)
             elif isinstance(flow, LeafFlow) and flow.waits_for_code:
                 worst.add(_SECONDS, INF)
+            else:
+                worst.asks = True
             self._open.remove(flow)
             self._known[key] = worst
         return self._known[key]
@@ -185,8 +189,8 @@ class _Bounder:
         branches = [worst.note(self.call(call, turns, queued)) for call in flow.calls]
         slots, longest = flow.fan.max_concurrency, max(each[_SECONDS] for each in branches)
         worst.total = scaled(flow.width // len(branches), reduce(plus, branches))
-        if queued and worst.total[_TURNS]:
-            return
+        if worst.asks or (queued and worst.total[_TURNS]):
+            return  # Answers or budget may reach the branches one at a time.
         if isinstance(flow, MapFlow) or slots >= flow.width:
             worst.hold(_SECONDS, times(-(-flow.width // slots), longest))
         elif longest < INF:  # Every slot is busy until the branch that ends last has started.
@@ -242,7 +246,7 @@ class _Bounder:
             worst.wait_for(flow.target.guards.output)
 
     def _tool(self, worst: Worst, tool: Tool, each: Weights) -> None:
-        calls = tool.max_calls or INF
+        calls, worst.asks = tool.max_calls or INF, worst.asks or bool(tool.requires_approval)
         worst.total = plus(worst.total, scaled(calls, each))
         worst.wait_for(tool.guards.input, calls)
         worst.wait_for(tool.guards.output, calls)

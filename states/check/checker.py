@@ -13,7 +13,7 @@ from haltwise.states.check.findings import Inspector, listed
 from haltwise.states.check.flow import Call
 from haltwise.states.check.graphs import Flows, LeafFlow
 from haltwise.states.check.report import Bound, Finding, Report, Severity
-from haltwise.states.check.rules import Judge, NeverAfter, Rule, bind
+from haltwise.states.check.rules import AtMost, Judge, NeverAfter, Rule, bind
 from haltwise.states.check.search import counterexample
 from haltwise.states.check.survey import Survey
 from haltwise.states.check.walk import TooLarge
@@ -99,6 +99,8 @@ def _assumptions(
             known.append(code_of)
     if proved and (shared := [name for name, known in functions.items() if len(known) > 1]):
         yield f"Tools that share a name are one tool to a rule: {listed(shared)}."
+    if any(isinstance(rule, AtMost) for rule in proved):
+        yield "For at_most, a call that runs again after a crash or a pause is still one call."
     if any(isinstance(rule, NeverAfter) for rule in proved):
         yield "For never_after, a call that raises or is cut off has not had its effect."
     if lacking := [a.name for a in agents if any(not s.llm for s in a.plan.stages.values())]:
@@ -108,4 +110,4 @@ def _assumptions(
     if bound.tokens or bound.cost:
         yield "Providers keep to the output cap, and bill no more input than was reserved."
     if bound.seconds:
-        yield "Stores, listeners and error handlers take no time, and no cut-off call runs again."
+        yield "Stores, listeners and error handlers take no time, and no call is entered twice."

@@ -11,6 +11,7 @@ from haltwise import (
     FallbackLLM,
     Graph,
     Guardrail,
+    HumanInput,
     LLMConfig,
     LLMError,
     LLMRetryPolicy,
@@ -154,6 +155,11 @@ def test_branches_that_share_a_ceiling_may_have_to_wait_for_one_another():
     target = line(fan=Parallel(a=one, b=one))
     assert bound(target).seconds == 5
     assert bound(target, budget=BudgetConfig(token_budget=9000)).seconds == 10
+
+
+def test_branches_that_wait_for_a_human_may_run_one_at_a_time():
+    asking = line("ask", question=HumanInput("Go on?"), work=timed(7))
+    assert bound(line(fan=Map(asking, max_items=3))).seconds == 21
 
 
 def looping_graph(inner, outer, **options):
