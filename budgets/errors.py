@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import re
+from typing import Any, Self
 
 
 class HaltwiseError(Exception):
@@ -23,6 +24,10 @@ class RunError(HaltwiseError):
     """A cause that ends a run. When a run raises it, `result` is that run's `RunResult`."""
 
     result: Any = None
+
+    def caused_by(self, cause: BaseException | None) -> Self:
+        self.__cause__ = cause
+        return self
 
 
 class LimitError(RunError):
@@ -45,7 +50,20 @@ class MaxTurnsExceeded(LimitError):
     """A run, node or state has taken `max_turns` model steps and needs another."""
 
 
+_SECRETS = re.compile(
+    r"(?<=://)[^/\s@]{1,200}(?=@)"  # A URL's user and password.
+    r"|(?:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=)|(?<=sig=)|(?<=bearer ))[^\s&'\"]+"
+    r"|\b[sr]k[-_][\w-]{16,}",
+    re.IGNORECASE,
+)
+
+
+def scrubbed(text: str) -> str:
+    """The text of the user's exception, less the usual forms of keys, which HTTP errors quote."""
+    return _SECRETS.sub("[redacted]", text)
+
+
 def describe(error: BaseException) -> str:
     """An exception in a line. One that came from the store keeps the name of its type."""
     kind = getattr(error, "stored_type", type(error).__name__)
-    return f"{kind}: {error}" if str(error) else kind
+    return f"{kind}: {scrubbed(str(error))}" if str(error) else kind

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from haltwise.budgets.errors import MaxTurnsExceeded, RunError
+from haltwise.budgets.errors import MaxTurnsExceeded, RunError, UsageError
 from haltwise.budgets.ledger import Limit
 from haltwise.engine.batch import Batch
+from haltwise.engine.codec import dump_value, load_value, validated
 from haltwise.engine.content import shown
 from haltwise.engine.dialogue import Dialogue
 from haltwise.engine.effects import WITHHELD
@@ -35,11 +36,11 @@ from haltwise.providers.llm import LLMRequest, LLMResponse
 from haltwise.providers.phrases import Phrases
 from haltwise.providers.tokens import message_bound
 from haltwise.states.agent import Agent, Handoff
-from haltwise.states.errors import HandoffError
+from haltwise.states.errors import CallbackError, HandoffError
 from haltwise.states.guardrail import Guardrail, Prompt
 from haltwise.states.plan import Plan
 from haltwise.states.run_table import place, split
-from haltwise.states.schema import Invalid
+from haltwise.states.schema import Invalid, Shape
 from haltwise.states.table import Edge
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class AgentMachine(Machine):
         entry: The agent whose guardrails apply besides the active one's.
         early: The input gate that the first request is overlapping, until its verdict.
         members: In a swarm: the agents that a handoff leaves this machine for.
+        view_of: In a swarm: what a member would be sent after a handoff with a payload.
         succeeded: In a swarm: the tools that have returned.
     """
 
@@ -62,6 +64,7 @@ class AgentMachine(Machine):
     batch: Batch | None = None
     early: Gate | None = None
     members: Container[str] = ()
+    view_of: Callable[[AgentMachine, str, Any], list[Message]] | None = None
     succeeded: list[str] | None = None
     left_by: Transfer | None = None
     step: ModelStep | None = None
@@ -247,7 +250,7 @@ class AgentMachine(Machine):
             try:
                 value = message.text
                 if shape and value is not WITHHELD:
-                    value = self.attempt("output_type", shape.parse, value)
+                    value = self._parse(shape, value)
             except Invalid as invalid:
                 problem = self.phrases.bad_output.format(problem=invalid)
             else:
@@ -257,6 +260,20 @@ class AgentMachine(Machine):
         self._say(message)
         self._say(UserMessage(problem))
         self.next_turn("invalid")
+
+    def _parse(self, shape: Shape, text: str) -> Any:
+        """Where a default is fresh each time, such as an id, the journal keeps the first."""
+        value, kind = self.attempt("output_type", shape.parse, text), self.stage.output_type
+        if not self.core.journal:
+            return value
+
+        def keep() -> Any:
+            with contextlib.suppress(ValueError):
+                return None if shape.parse(text) == value else dump_value(value, kind, True)
+            return None
+
+        stored = self.core.decide("output", keep, rare=True)
+        return load_value(stored, kind) if stored and self.core.replaying else value
 
     def _follow(self, edge: Edge, value: Any, message: AssistantMessage | None) -> None:
         """Enter the state that a reply or `EXHAUSTED` led to."""
@@ -342,7 +359,7 @@ class AgentMachine(Machine):
         elif accepted:
             self.note(HandoffItem(source, target.name))
             if transfer.output is not None:
-                self.dialogue.rewrite(transfer.output)
+                self.dialogue.filter(transfer.output)
             self.fire("accepted", place(self.memory.stage_of(target.plan).name, "guardrail_in"))
             self._activate(target.plan)
             self.start()
@@ -358,8 +375,17 @@ class AgentMachine(Machine):
         self._candidate = source
         self.offer(output)
 
-    def substitute(self, output: Any) -> None:
-        self._candidate = AssistantMessage(shown(output))
+    def substitute(self, output: Any) -> Any:
+        """It must be of a type that `final_output` can have."""
+        stages = [s for agent in self.entry.plan.team.values() for s in agent.plan.stages.values()]
+        kinds = [self.stage.output_type, *(stage.output_type for stage in stages)]
+        for kind in kinds if output is not WITHHELD else [Any]:
+            with contextlib.suppress(UsageError):
+                output = validated(output, kind, "", False)
+                self._candidate = AssistantMessage(shown(output))
+                return output
+        name = getattr(kinds[0], "__name__", kinds[0])
+        raise CallbackError(f"A handler gave a {type(output).__name__}, and the output is {name}.")
 
     def accept(self, output: Any) -> None:
         source, self._candidate = self._candidate, None

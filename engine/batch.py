@@ -168,6 +168,8 @@ class Batch:
                 status, text, output = "unknown", machine.phrases.unknown, None
         elif status == "retry":
             text = run.output
+        elif status == "blocked" and not run.causes:  # It ran, and its guardrail was cut off.
+            text = machine.phrases.unknown
         elif status == "rejected":
             text = machine.phrases.rejected.format(reason=run.output).strip()
         else:

@@ -58,6 +58,19 @@ class Guests:
         self.joined: list[str] = []
         self.seen: Counter[str] = Counter()
 
+    def kill_dropped(self) -> None:
+        for episode in self.episodes.values():
+            if episode.dropped:
+                episode.kill()
+
+    def stranded(self) -> bool:
+        """Whether a run from an earlier entry, which ran a tool or node, has not been rejoined."""
+        for name, records in self.records.items():
+            code = {r["id"] for r in records if r["t"] == "begin" and "used" not in r}
+            if name not in self.joined and code - {r["id"] for r in records if "verdict" in r}:
+                return True
+        return any(each.acted for name, each in self.episodes.items() if name not in self.joined)
+
     def name(self, digest: str) -> str:
         self.seen[digest] += 1
         return f"{digest}-{self.seen[digest]}"
@@ -75,7 +88,7 @@ class Call(Frame):
         raise NotImplementedError
 
     def returned(self, value: Any) -> None:
-        self.complete(value)
+        raise NotImplementedError
 
     def raised(self, error: BaseException) -> None:
         self.fail(self.blame(error))
@@ -92,9 +105,7 @@ class Call(Frame):
         raised = _unwrapped(raised)
         if isinstance(raised, RunError) and (self.hosting or isinstance(raised, CheckpointError)):
             return raised
-        error = self.wrap(f"raised {describe(raised)}")
-        error.__cause__ = raised
-        return error
+        return self.wrap(f"raised {describe(raised)}").caused_by(raised)
 
     # Running.
 
@@ -110,13 +121,14 @@ class Call(Frame):
         if isinstance(outcome, Suspended):
             self._suspend(outcome.interrupts)
             return
+        self.episode.acted |= outcome is not Cut.SKIPPED
         if self.hosting:
             self._keep_asks(())
             self._record_errors(outcome)
         if isinstance(outcome, Returned):
             self.returned(outcome.value)
         elif isinstance(outcome, Raised):
-            if not (self.stopping and isinstance(outcome.error, RunCancelled)):
+            if not (self.stopping and self._echoes_the_stop(outcome.error)):
                 self.raised(outcome.error)
         elif self.stopping or outcome in (Cut.SKIPPED, Cut.INTERRUPTED):
             self.cut_off(outcome)
@@ -124,6 +136,15 @@ class Call(Frame):
             self.enter()
         else:
             self.unsure(outcome, effect.returns if effect else Any)
+
+    def _risen(self) -> list[RunError]:
+        return [cause.error for frame in self.lineage() for cause in frame.causes]
+
+    def _echoes_the_stop(self, raised: BaseException) -> bool:
+        """Whether the code only passed on what its own run told it: that the tree is stopping."""
+        error = _unwrapped(raised)
+        echoes = self.core.decide("echo", lambda: error in self._risen() or None, rare=True)
+        return bool(echoes) or isinstance(error, RunCancelled)
 
     def unsure(self, how: Cut, returns: Any) -> None:
         """It may have had its effect. Where the run can wait, a human decides."""
@@ -190,9 +211,7 @@ class Call(Frame):
         if effect is not self.effect or self.core.replaying:
             return outcome
         guests = self.guests
-        for episode in guests.episodes.values():
-            if episode.dropped:
-                episode.kill()
+        guests.kill_dropped()
         waiting = [guests.episodes[name] for name in guests.joined]
         interrupts = [*guests.questions, *(each for e in waiting for each in e.interrupts)]
         guests.forget_entry()
@@ -208,8 +227,7 @@ class Call(Frame):
 
     def _record_errors(self, outcome: Outcome) -> None:
         """What its runs raised stays on record, although a replay does not run them again."""
-        risen = [cause.error for frame in self.lineage() for cause in frame.causes]
-        risen += [_unwrapped(outcome.error)] if isinstance(outcome, Raised) else []
+        risen = self._risen() + ([_unwrapped(outcome.error)] if isinstance(outcome, Raised) else [])
         errors = [error for error in self.guests.errors if error not in risen]
         self.guests.errors = []
         stored = self.core.decide("nested", lambda: [*map(dump_error, errors)] or None, rare=True)

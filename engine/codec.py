@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, astuple
+from dataclasses import MISSING, asdict, astuple, fields, is_dataclass
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from haltwise.budgets.errors import RunError, UsageError
+from haltwise.budgets.errors import RunError, UsageError, scrubbed
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.content import content_items
 from haltwise.engine.resolver import RANKS
@@ -27,7 +28,7 @@ from haltwise.providers.items import (
     ToolResult,
     UserMessage,
 )
-from haltwise.states.errors import OutcomeUnknown, RunCancelled, ThreadConflict, ToolRetry
+from haltwise.states.errors import RunCancelled, ThreadConflict, ToolRetry
 
 Json = dict[str, Any]
 
@@ -39,8 +40,7 @@ _PARTS: dict[str, type[Text | Image | Document]] = {
     "document": Document,
 }
 _ERRORS: dict[str, type[Exception]] = {
-    kind.__name__: kind
-    for kind in (*RANKS, OutcomeUnknown, ThreadConflict, RunCancelled, ToolRetry)
+    kind.__name__: kind for kind in (*RANKS, ThreadConflict, RunCancelled, ToolRetry)
 }
 _ERROR_FIELDS = (
     *("budget", "guardrail", "reason", "tool", "node"),
@@ -72,6 +72,8 @@ def adapter(kind: Any) -> TypeAdapter[Any]:
 
 @lru_cache(maxsize=512)
 def _adapter(kind: Any) -> TypeAdapter[Any]:
+    if kind is Any:  # This form is for reading, and must be the text that the model was sent.
+        return TypeAdapter(Any, config=ConfigDict(ser_json_inf_nan="strings"))
     # A type that has a config of its own refuses ours.
     for config in (ConfigDict(ser_json_bytes="base64", val_json_bytes="base64"), None):
         with suppress(PydanticUserError):
@@ -129,16 +131,25 @@ def plain_copy(value: Any) -> Any:
     return copy if repr(copy) == repr(value) else None
 
 
-def stable(value: Any) -> Any:
-    """For a person to read: JSON values that are the same in every process."""
-    if isinstance(value, BaseModel):  # Defaults, which may be fresh each time, are left out.
-        value = value.model_dump(exclude_unset=True, warnings=False)
+def stable(value: Any, given: Any) -> Any:
+    """For a person to read: JSON values that are the same in every process.
+
+    So a field that a factory filled, because the JSON `given` had none, is left out.
+    """
+    sent = given if isinstance(given, dict) else {}
+    if isinstance(value, BaseModel):
+        made = {name for name, each in type(value).model_fields.items() if each.default_factory}
+        value = {name: each for name, each in value if name not in made - value.model_fields_set}
+    elif is_dataclass(value) and not isinstance(value, type):
+        kept = [f.name for f in fields(value) if f.default_factory is MISSING or f.name in sent]
+        value = {name: getattr(value, name) for name in kept}
     if isinstance(value, dict):
-        return {str(key): stable(each) for key, each in value.items()}
+        return {str(key): stable(each, sent.get(key)) for key, each in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted(map(stable, value), key=repr)
+        return sorted((stable(each, None) for each in value), key=repr)
     if isinstance(value, list | tuple):
-        return [stable(each) for each in value]
+        entries = chain(given if isinstance(given, list) else (), repeat(None))
+        return list(map(stable, value, entries))
     return to_jsonable_python(value, bytes_mode="base64", fallback=lambda each: type(each).__name__)
 
 
@@ -159,8 +170,8 @@ def validated(value: Any, kind: Any, what: str, storable: bool) -> Any:
 
 
 def dump_part(part: Part) -> Json:
-    fields = {name: value for name, value in asdict(part).items() if value is not None}
-    return {"part": type(part).__name__.lower(), **fields}
+    given = {name: value for name, value in asdict(part).items() if value is not None}
+    return {"part": type(part).__name__.lower(), **given}
 
 
 def _load_item(data: Json) -> Any:
@@ -214,7 +225,7 @@ def _text(value: object) -> str:
 def dump_error(error: BaseException) -> Json:
     data: Json = {
         "type": getattr(error, "stored_type", type(error).__name__),
-        "message": str(error),
+        "message": str(error) if isinstance(error, ToolRetry) else scrubbed(str(error)),
     }
     known = next((kind for kind in type(error).__mro__ if _ERRORS.get(kind.__name__) is kind), None)
     if known:

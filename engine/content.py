@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.history import history_problem
@@ -14,16 +14,22 @@ from haltwise.providers.items import LLMInputContentItem, Media, Message, Part, 
 
 
 def text_of(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
-    """A string as it is, and anything else as JSON. Raises `ValueError` if it has no JSON form."""
+    """A string, date or the like as plain text, and the rest as JSON. May raise `ValueError`."""
     if isinstance(value, str):
         return value
-    return to_json(value, inf_nan_mode="strings", fallback=fallback).decode()
+    text = to_json(value, inf_nan_mode="strings", fallback=fallback).decode()
+    return from_json(text) if text.startswith('"') else text
+
+
+def stand_in(value: Any) -> Any:
+    """For what has no JSON form."""
+    return _show_error(value) if isinstance(value, BaseException) else repr(value)
 
 
 def shown(value: Any) -> str:
     """`text_of` for a value that has been accepted already, so that it cannot fail."""
     try:
-        return text_of(value, repr)
+        return text_of(value, stand_in)
     except ValueError:
         return repr(value)
 

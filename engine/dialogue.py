@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from haltwise.budgets.usage import TokenUsage
+from haltwise.providers.history import keep_whole_exchanges
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult, UserMessage
 from haltwise.providers.llm import LLM, LLMRequest
 from haltwise.providers.tokens import (
@@ -22,6 +23,8 @@ from haltwise.providers.tokens import (
 
 class Dialogue:
     """`messages` is only appended to, so requests can share it. `rewrite` starts a new list."""
+
+    _made: Sequence[Message] = ()
 
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self.prompt: Message | None = None
@@ -46,14 +49,19 @@ class Dialogue:
         self.extend(prompt)
         self.prompt = next((m for m in reversed(prompt) if isinstance(m, UserMessage)), None)
 
+    def filter(self, kept: Sequence[Message]) -> None:
+        known = set(map(id, self.messages))
+        self._made = [*self._made, *(each for each in kept if id(each) not in known)]
+        self.rewrite(kept)
+
     def retract(self, prompt: Sequence[Message], marker: str) -> None:
         """Take out a blocked prompt. If anything followed it, a marker stands in its place."""
-        blocked = set(map(id, prompt))
+        blocked = set(map(id, (*prompt, *self._made)))  # What a filter wrote may quote it.
         first = next((at for at, m in enumerate(self.messages) if id(m) in blocked), None)
         if first is not None:
             after = [m for m in self.messages[first:] if id(m) not in blocked]
             stand_in = [UserMessage(marker)] if after else []
-            self.rewrite([*self.messages[:first], *stand_in, *after])
+            self.rewrite(keep_whole_exchanges([*self.messages[:first], *stand_in, *after]))
 
     def retract_answer(self, marker: str) -> None:
         """Take out the messages in `answer`, which an output guardrail has blocked."""

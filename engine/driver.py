@@ -40,7 +40,7 @@ from haltwise.engine.tasks import task_group
 from haltwise.engine.thread import ThreadStatus
 from haltwise.engine.threads import in_anyio_thread, in_asyncio_thread
 from haltwise.providers.llm import user_code
-from haltwise.states.errors import CheckpointError
+from haltwise.states.errors import CheckpointError, RunCancelled
 
 _YIELD_EVERY = 32
 """Effects. A run whose model and tools never wait still lets other tasks run, and be cancelled."""
@@ -71,7 +71,7 @@ class Driver:
         self._epoch = self._clock() - core.now
         self._claim, self._position = claim, len(claim.records) if claim else 0
         self._stored = core.journal.taken if core.journal else 0
-        self._writing = False
+        self._writing = self._closed = False
         self._performed = 0
         self._running: dict[Effect, anyio.CancelScope] = {}
         self._lanes: list[_Lane] = []
@@ -85,15 +85,31 @@ class Driver:
             await self._work(lane)
             if episode.busy:
                 await self._drive_concurrently(lane)
+            self.require_open()
         except BaseException:
             episode.dropped = True
             for effect in episode.pending.values():
                 if isinstance(effect, ModelStep):
                     effect.settle(None, "cancelled", sent=effect.started)
-            if episode.host:
+            if episode.host is None:
+                self._close()
+            elif not self._closed:
                 self.core.catch_up()
                 self.react()
             raise
+
+    def _close(self) -> None:
+        """The caller has gone. Runs that tools started in other tasks must not go on without it."""
+        self._closed = True
+        for scope in self._running.values():
+            scope.cancel()
+        for lane in self._lanes:
+            lane.idle.set()
+        self.wake()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise RunCancelled("The run around this one has been cancelled.")
 
     async def _drive_concurrently(self, lane: _Lane) -> None:
         episode, lane.idle = lane.episode, anyio.Event()
@@ -156,6 +172,7 @@ class Driver:
 
     def _take(self, lane: _Lane) -> Effect | None:
         episode = lane.episode
+        self.require_open()
         while episode.ready and episode.busy and (lane.group or len(episode.pending) == 1):
             effect = episode.ready.pop(0)
             if not effect.cancelled:
@@ -189,6 +206,7 @@ class Driver:
                 self._report(lane, effect, outcome, take=False)
             # Cancellation from outside goes on, even if the user's code swallowed it.
             await self._backend.checkpoint_if_cancelled()
+            self.require_open()
             if task and task.cancelling() > cancelling:
                 raise asyncio.CancelledError
             if outcome is None or (scope.cancel_called and isinstance(outcome, Raised)):
@@ -299,7 +317,7 @@ class Driver:
         while self._writing:
             await self.changed()
         claim, journal = self._claim, self.core.journal
-        if not (claim and journal) or journal.storable() == journal.taken:
+        if not (claim and journal and (journal.preface or journal.storable() > journal.taken)):
             return
         self._writing = True
         try:
@@ -311,8 +329,9 @@ class Driver:
         except Exception as raised:
             error = raised
             if not isinstance(error, CheckpointError):
-                error = CheckpointError(f"The store failed with {describe(raised)}")
-                error.__cause__ = raised
+                error = CheckpointError(f"The store failed with {describe(raised)}").caused_by(
+                    raised
+                )
             self.give_up(error)
         finally:
             self._writing = False

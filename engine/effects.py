@@ -8,8 +8,10 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import UsageError, describe
+from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.interrupts import Interrupt
 from haltwise.providers.errors import LLMError, ModelError
+from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
 from haltwise.states.callback import Callback
 from haltwise.states.guardrail import Guardrail
@@ -100,17 +102,32 @@ class CallModel(Effect):
 
     def vet(self, outcome: Outcome) -> Outcome:
         """Whatever a model did becomes an `LLMResponse` or a `ModelError`."""
-        if isinstance(outcome, Returned) and not isinstance(outcome.value, LLMResponse):
-            message = f"{self.name} returned {type(outcome.value).__name__}, not an LLMResponse."
+        if isinstance(outcome, Returned) and (problem := _flaw(outcome.value)):
+            message = f"{self.name} returned {problem}."
             return Raised(LLMError(message, kind="protocol"))
         if isinstance(outcome, Raised) and not isinstance(outcome.error, ModelError):
             raised = outcome.error
             error = LLMError(
                 f"{self.name} raised {describe(raised)}", billed=not isinstance(raised, UsageError)
             )
-            error.__cause__ = raised
-            return Raised(error)
+            return Raised(error.caused_by(raised))
         return outcome
+
+
+def _flaw(response: Any) -> str | None:
+    if not isinstance(response, LLMResponse):
+        return f"{type(response).__name__}, not an LLMResponse"
+    if not (isinstance(response.text, str) or response.text is WITHHELD):
+        return 'an LLMResponse whose text is not a string; give "" for none'
+    if not isinstance(response.usage, TokenUsage) and response.usage is not None:
+        return "an LLMResponse whose usage is not a TokenUsage"
+    for call in response.calls if isinstance(response.calls, tuple | list) else (None,):
+        if not (
+            isinstance(call, ToolCall)
+            and type(call.id) is type(call.name) is type(call.arguments) is str
+        ):
+            return "calls that are not ToolCalls of three strings; arguments are JSON text"
+    return None
 
 
 class RunCode(Effect):

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from haltwise.budgets.config import DEFAULT_MAX_TURNS
 from haltwise.budgets.errors import RunError, UsageError
 from haltwise.budgets.ledger import Totals
 from haltwise.engine.agent import AgentMachine
@@ -54,17 +55,20 @@ class Episode:
         pausing: The frames that had an `Ask` under them after the last step.
         handled: Errors that a row, retry, handler or collecting node took.
         calls: With a journal: the calls under way, by key.
+        acted: A tool or node of its own has run.
+        cut_nodes: The paths of functions that were cut off, and are not idempotent.
         dropped: The code that was awaiting it has been cancelled.
     """
 
     machine: Machine
     totals: Totals
+    cut_nodes: frozenset[tuple[str, ...]] = frozenset()
     pausing: tuple[Frame, ...] = ()
     thread_id: str | None = None
     sinks: Sinks = ()
     text_sinks: Sinks = ()
     issued = busy = 0
-    streaming = cancelled = dropped = prompt_blocked = False
+    acted = streaming = cancelled = dropped = prompt_blocked = False
 
     def __init__(
         self,
@@ -87,6 +91,8 @@ class Episode:
         self.handled: list[Cause] = []
         self.moves: list[Move] = []
         self.messages = spoken(target, prompt)
+        if options.max_turns is None and isinstance(target, Agent):
+            options.max_turns = DEFAULT_MAX_TURNS
         options.preflight(target, bool(self.scope and self.scope.priced))
         if host is None:
             core.root = self

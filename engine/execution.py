@@ -168,6 +168,7 @@ class Execution:
                 "with that. Give it no checkpointer, and do not resume it by itself."
             )
         self.driver = inside.driver or Driver(inside.core)
+        self.driver.require_open()
         self.driver.tick()
         sinks = tuple(each.events for each in self._listeners)
         try:
@@ -177,6 +178,8 @@ class Execution:
         except CheckpointError as misfit:
             self.driver.give_up(misfit)
             raise
+        finally:
+            self.driver.react()
 
     async def run(self) -> RunResult[Any]:
         episode, driver = self.episode, self.driver
@@ -210,9 +213,10 @@ class Execution:
                 await self._release()
 
     def cancel(self) -> None:
-        self.driver.tick()
-        self.episode.cancel()
-        self.driver.react()
+        if self.episode.busy:  # Otherwise it has paused or ended, and is only being stored.
+            self.driver.tick()
+            self.episode.cancel()
+            self.driver.react()
 
     async def _drive_and_pump(self, feed: Feed) -> None:
         call: Any = self.launch.on_event
@@ -229,6 +233,9 @@ class Execution:
             group.start_soon(pump)
             await self.driver.drive(self.episode)
             feed.close()
+        await self.driver.drive(
+            self.episode
+        )  # If the callback failed late, there is a stop to see to.
 
     async def _nested_result(self, host: Call) -> RunResult[Any]:
         episode = self.episode
@@ -238,6 +245,7 @@ class Execution:
             await anyio.lowlevel.checkpoint()  # Those started beside it may not have joined yet.
         while not episode.machine.finished and any(e.busy and not e.dropped for e in siblings):
             await self.driver.changed()
+            self.driver.require_open()
         return episode.result()
 
     def finish(self, result: RunResult[Any]) -> RunResult[Any]:
@@ -259,9 +267,7 @@ class Execution:
         return result
 
     def _listener_failed(self, raised: Exception) -> None:
-        error = CallbackError(f"on_event raised {describe(raised)}")
-        error.__cause__ = raised
-        self.episode.fail(error)
+        self.episode.fail(CallbackError(f"on_event raised {describe(raised)}").caused_by(raised))
         self.driver.react()
 
     async def _release(self) -> None:

@@ -13,7 +13,7 @@ from haltwise.engine.agent import AgentMachine
 from haltwise.engine.call import Call
 from haltwise.engine.codec import plain_copy
 from haltwise.engine.content import messages_of
-from haltwise.engine.effects import WITHHELD, Outcome, Returned, RunNode, Wait
+from haltwise.engine.effects import WITHHELD, Cut, Outcome, Returned, RunNode, Wait
 from haltwise.engine.events import NodeEndEvent, NodeStartEvent
 from haltwise.engine.frame import Frame
 from haltwise.engine.gate import Gate
@@ -23,7 +23,7 @@ from haltwise.engine.machine import Machine, View
 from haltwise.engine.memory import FRESH, Memory
 from haltwise.engine.swarm import SwarmMachine
 from haltwise.states.agent import Agent
-from haltwise.states.errors import NodeError
+from haltwise.states.errors import NodeError, OutcomeUnknown
 from haltwise.states.graph import Graph
 from haltwise.states.guardrail import Guardrail
 from haltwise.states.nodes import FAN, Fan, HumanInput, Map, Node
@@ -257,7 +257,21 @@ class FunctionRun(Call):
         self._host, self._node, self._input = host, node, value
 
     def start(self) -> None:
-        self.enter()
+        if self.path not in self.episode.cut_nodes:
+            self.enter()
+            return
+        self.fail(
+            OutcomeUnknown(
+                f"The node {self.name} was cut off, so its outcome is unknown and it cannot run "
+                "again. If it is safe to run twice, declare it with Node(..., idempotent=True).",
+                tool=self.name,
+            )
+        )
+
+    def cut_off(self, how: Cut) -> None:
+        if how is not Cut.SKIPPED and not self.idempotent:
+            self.episode.cut_nodes |= {self.path}
+        super().cut_off(how)
 
     def make_effect(self) -> RunNode:
         effect: Any = RunNode()

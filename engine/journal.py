@@ -8,14 +8,14 @@ If the verdict is no, that record is stored without its content.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import RunError
 from haltwise.budgets.ledger import Charge
 from haltwise.engine.codec import Json, Unstorable, dump_error, dump_value
-from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, RunCode
+from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, Returned, RunCode
 from haltwise.engine.records import (
     CONTENT,
     FORMAT,
@@ -55,11 +55,21 @@ class Hold:
             _redact(record)
 
 
+def _drained(iterator: Iterator[Any]) -> Outcome:
+    """Storing an iterator uses it up, so the run goes on with its items."""
+    try:
+        return Returned(list(iterator))
+    except Exception as error:
+        return Raised(error)
+
+
 def _redact(record: Json) -> None:
     for name in CONTENT:
         if record.pop(name, _redact) is not _redact:
             record["withheld"] = True
-    for label in [label for label in record.get("decided", ()) if label.startswith("input of ")]:
+    for label in [
+        label for label in record.get("decided", ()) if label.startswith(("input of ", "output"))
+    ]:
         del record["decided"][label]
 
 
@@ -68,12 +78,14 @@ class Journal:
     Attributes:
         records: This prompt's records. The first `taken` have been handed to the store.
         expected: In a replay: the record of the step in hand.
+        preface: Stored at once, so that a cut before the prompt is stored does not pass unseen.
         drawn: The outline that the thread has stored already.
     """
 
     core: Core
     expected: Json
     drawn: Any = None
+    preface: Sequence[str] = ()
 
     def __init__(self) -> None:
         self.records: list[Json] = []
@@ -97,7 +109,8 @@ class Journal:
 
     def take(self) -> list[str]:
         start, self.taken = self.taken, self.storable()
-        return [encode(record) for record in self.records[start : self.taken]]
+        preface, self.preface = self.preface if not self.taken else (), ()
+        return [*preface, *map(encode, self.records[start : self.taken])]
 
     # Records that stand alone.
 
@@ -130,6 +143,8 @@ class Journal:
         if episode.host or self.core.replaying:
             return
         options, target = episode.options, episode.target
+        if self.drawn is not None:  # The thread has earlier prompts.
+            self.preface = [encode({"t": "screening"})]
         try:
             prompt = dump_value(episode.prompt, target.input_type, True)
         except Unstorable as problem:
@@ -155,6 +170,8 @@ class Journal:
         self._open("step", effect.id, effect.frame.episode)
         if self.core.replaying:
             return outcome
+        if isinstance(outcome, Returned) and isinstance(outcome.value, Iterator):
+            outcome = _drained(outcome.value)
         if isinstance(effect, Ask):
             self._step["asked"] = effect.interrupt.id
         try:

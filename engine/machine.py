@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from haltwise.budgets.errors import LimitError, RunError, describe
+from haltwise.budgets.errors import LimitError, describe
 from haltwise.budgets.ledger import Limit, Scope
 from haltwise.engine.content import shown
 from haltwise.engine.dialogue import Dialogue
@@ -231,22 +231,22 @@ class Machine(Frame):
 
     def _handled(self, key: str, outcome: Outcome) -> None:
         if isinstance(outcome, Raised):
-            error: RunError = CallbackError(f"The {key} handler raised {describe(outcome.error)}")
-            error.__cause__ = outcome.error
-            self.fail(error)
+            error = CallbackError(f"The {key} handler raised {describe(outcome.error)}")
+            self.fail(error.caused_by(outcome.error))
         elif outcome is Cut.LOST and not self.stopping:
             self._call_handler(key)
         elif self.stopping or not isinstance(outcome, Returned) or outcome.value is None:
             self.stop(False)
         else:
+            output = self.substitute(outcome.value)
             self.episode.handled += self.causes
             self.causes = self.answers = ()
             self.fire("handled")
-            self.substitute(outcome.value)
-            self.offer(outcome.value)
+            self.offer(output)
 
-    def substitute(self, output: Any) -> None:
-        """A handler's answer is about to be offered."""
+    def substitute(self, output: Any) -> Any:
+        """A handler's answer, as it will be offered."""
+        return output
 
 
 def blank(item: ToolResultItem, marker: str) -> ToolResultItem:

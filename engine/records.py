@@ -73,7 +73,7 @@ class _Interrupt(TypedDict):
 class _Envelope(TypedDict, total=False):
     """What every reader relies on. The rest of a record is checked as it is read."""
 
-    t: Literal["start", "step", "stop", "begin", "charge", "summary"]
+    t: Literal["start", "step", "stop", "begin", "charge", "summary", "screening"]
     id: str
     at: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
     by: StrictInt | tuple[list[str], str]

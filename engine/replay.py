@@ -28,7 +28,13 @@ from haltwise.engine.options import Options
 from haltwise.engine.records import Shared, load_charge, load_outcome
 from haltwise.engine.thread import Thread, reading
 from haltwise.states.definition import Definition
-from haltwise.states.errors import CallbackError, CheckpointError, RunCancelled, ThreadConflict
+from haltwise.states.errors import (
+    CallbackError,
+    CheckpointError,
+    OutcomeUnknown,
+    RunCancelled,
+    ThreadConflict,
+)
 
 
 def begin(
@@ -64,6 +70,11 @@ def load(target: Definition, options: Options, thread: Thread, *, durable: bool)
             "There is no such thread to resume. Check the thread_id and the store."
         )
     _require_same(target, thread)
+    if thread.unheard:
+        raise CheckpointError(
+            "The thread's last prompt was cut off before its input guardrails had passed it, so it "
+            "was not stored and nothing ran. Send it again."
+        )
     last = thread.prompts[-1]
     with reading():
         start, budget = last.records[0], dict(last.records[0]["budget"])
@@ -109,6 +120,7 @@ def join(
     host: Call, target: Definition, prompt: Any, options: Options, sinks: Sinks, streaming: bool
 ) -> Episode:
     """Start a run from inside `host`'s code, or find the one that it had started before a pause."""
+    host.guests.kill_dropped()
     if host.stopping:
         raise RunCancelled(f"The run around {host.name} is stopping, so nothing new starts.")
     outer, guests = host.episode.options, host.guests
@@ -116,6 +128,12 @@ def join(
     options.context = outer.context if options.context is None else options.context
     name = guests.name(digest(target.name + text_of(prompt, lambda value: type(value).__name__)))
     known = guests.episodes.get(name)
+    if known is None and name not in guests.records and guests.stranded():
+        raise OutcomeUnknown(
+            f"{host.name} was entered again and started a different run, which could repeat what "
+            "the first one did. Give its runs the same prompts each time, with no clock in them.",
+            tool=host.name,
+        )
     episode = known or Episode(
         host.core, target, prompt, options, FRESH, host, f"{host.key}.{name}."
     )

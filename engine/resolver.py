@@ -30,6 +30,7 @@ RANKS: dict[type[RunError], tuple[float, str | None]] = {
     OutputGuardrailTripwireTriggered: (2.5,  None),
     GuardrailError:                   (3,    None),
     ToolError:                        (4,    "tool_error"),
+    OutcomeUnknown:                   (4,    "outcome_unknown"),
     HandoffError:                     (4,    "handoff_error"),
     NodeError:                        (4,    "node_error"),
     CallbackError:                    (4,    "callback_error"),

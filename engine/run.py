@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Generic, Self
 
-from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
+from haltwise.budgets.config import BudgetConfig
 from haltwise.budgets.errors import RunError, UsageError
 from haltwise.engine import replay
 from haltwise.engine.driver import Inside
@@ -56,8 +56,6 @@ class Run(Generic[OutputT]):
         stream: bool = False,
         run_id: str | None = None,
     ) -> None:
-        if max_turns is None and isinstance(target, Agent):
-            max_turns = DEFAULT_MAX_TURNS
         options = Options.of(context, max_turns, budget, error_handlers, llm)
         thread = Thread(after.splitlines()) if journal else None
         episode = replay.begin(target, prompt, options, thread, durable=durable, run_id=run_id)
@@ -145,8 +143,6 @@ class Run(Generic[OutputT]):
     def nest(self, effect: RunCode, target: Definition, prompt: Any, **options: Any) -> Run[Any]:
         """A run that `effect`'s code starts elsewhere, to be driven here, on this run's ledger."""
         run: Run[Any] = Run.__new__(Run)
-        if options.get("max_turns") is None and isinstance(target, Agent):
-            options["max_turns"] = DEFAULT_MAX_TURNS
         host = host_of(Inside(self._core, effect, None))
         episode = replay.join(host, target, prompt, Options.of(**options), (), False)
         run._episode, run._core, run._earlier, run._events = episode, self._core, [], deque()

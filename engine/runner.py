@@ -172,8 +172,6 @@ def launch(
         )
     if kind is Agent:
         require_count("max_turns", max_turns, optional=False)
-    elif max_turns is None and isinstance(target, Agent):
-        max_turns = DEFAULT_MAX_TURNS
     _require_known(given, RunOptions)
     get: Any = given.get
     options = Options.of(

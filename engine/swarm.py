@@ -21,9 +21,7 @@ from haltwise.engine.gate import Gate
 from haltwise.engine.items import HandoffItem, MessageItem, ToolResultItem
 from haltwise.engine.machine import Machine, View
 from haltwise.engine.memory import Carry, Memory
-from haltwise.engine.transfer import filtered
 from haltwise.providers.items import Message, UserMessage
-from haltwise.states.callback import Callback
 from haltwise.states.guardrail import Guardrail, Prompt
 from haltwise.states.names import suggest
 from haltwise.states.swarm import Swarm
@@ -103,7 +101,7 @@ class SwarmMachine(Machine):
         entry = swarm.members[0] if swarm.policy == "handoff" else None
         plan, dialogue = swarm.plans[name], self.dialogues[name]
         child = AgentMachine(self, name, plan, self._prompt, dialogue, self.memory, entry)
-        child.members, child.succeeded = swarm.plans, []
+        child.members, child.succeeded, child.view_of = swarm.plans, [], self._view_of
         child.limit(None, None)
         self.account(name, child.scope)
         self.adopt(child, self._turn_ended)
@@ -133,35 +131,28 @@ class SwarmMachine(Machine):
     def _share(self, child: AgentMachine) -> SwarmTurn:
         """Put what the member said into the others' dialogues."""
         name, left = self.member, child.left_by
-        if left is None:
-            text = shown(child.output)
-        else:
-            said = [
-                i.text for i in child.items if isinstance(i, MessageItem) and i.role == "assistant"
-            ]
-            text = "\n".join(said[-1:])
         target = left.handoff.agent.name if left else None
-        turn = SwarmTurn(name, child.output, text, tuple(child.succeeded or ()), target)
+        turn = SwarmTurn(name, child.output, _said(child), tuple(child.succeeded or ()), target)
+        for other, dialogue in self.dialogues.items():
+            if left and other == target and left.output is not None:
+                dialogue.filter(left.output)
+                continue
+            told = self._told(other, turn.text, left.payload if left and other == target else None)
+            dialogue.extend(told)
+            if left is None:
+                dialogue.answer = [*map(_message, child.answers)] if other == name else told
         if left is None:
             self._reply, self.answers = turn, child.answers
-        for other, dialogue in self.dialogues.items():
-            heard = [text] if text and other != name and self.swarm.history == "shared" else []
-            if left and other == target and left.payload is not None:
-                heard.append(shown(left.payload))
-            speaker = self.swarm.plans[other].agent.phrases.speaker
-            told = [UserMessage(speaker.format(name=name, text=each)) for each in heard]
-            dialogue.extend(told)
-            if left and other == target and left.handoff.filter:
-                self._filter(dialogue, left.handoff.filter)
-            if left is None:
-                dialogue.answer = (
-                    [_message(item) for item in child.answers] if other == name else told
-                )
         return turn
 
-    def _filter(self, dialogue: Dialogue, keep: Callback) -> None:
-        """A member's `input_filter` gets the target's own view, which is what it would be sent."""
-        dialogue.rewrite(filtered(self, f"the input_filter {keep.name}", keep, dialogue.messages))
+    def _told(self, other: str, text: str, payload: Any) -> list[Message]:
+        heard = [text] if text and other != self.member and self.swarm.history == "shared" else []
+        heard += [] if payload is None else [shown(payload)]
+        speaker = self.swarm.plans[other].agent.phrases.speaker
+        return [UserMessage(speaker.format(name=self.member, text=each)) for each in heard]
+
+    def _view_of(self, child: AgentMachine, target: str, payload: Any) -> list[Message]:
+        return [*self.dialogues[target].messages, *self._told(target, _said(child), payload)]
 
     def _over(self, turn: SwarmTurn) -> bool:
         until = self.swarm.until
@@ -215,3 +206,13 @@ class SwarmMachine(Machine):
 
 def _message(item: Any) -> Any:
     return item.result if isinstance(item, ToolResultItem) else item.message
+
+
+def _said(child: AgentMachine) -> str:
+    """A member's reply or, if it hands off, the last that it said."""
+    if child.completed and child.left_by is None:
+        return shown(child.output)
+    said = (
+        i for i in reversed(child.items) if isinstance(i, MessageItem) and i.role == "assistant"
+    )
+    return next((item.text for item in said), "")

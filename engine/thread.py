@@ -13,9 +13,11 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic_core import to_json
+
 from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.codec import Json, dump_error, dump_message, load_error, load_message
-from haltwise.engine.content import shown, text_of
+from haltwise.engine.content import shown, stand_in
 from haltwise.engine.events import Status, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import (
@@ -101,7 +103,13 @@ class StoredPrompt:
 
 
 class Thread:
-    """Raises `CheckpointError` if the records are damaged or from a newer format."""
+    """Raises `CheckpointError` if the records are damaged or from a newer format.
+
+    Attributes:
+        unheard: A prompt after the last was cut off before its input guardrails had passed it.
+    """
+
+    unheard = False
 
     def __init__(self, lines: Sequence[str] = ()) -> None:
         self.prompts: list[StoredPrompt] = []
@@ -109,6 +117,9 @@ class Thread:
         self._endings: list[tuple[Json, _Unpacker]] = []
         with reading():
             for record in decode(lines) if lines else ():
+                self.unheard = record["t"] == "screening"
+                if self.unheard:
+                    continue
                 if record["t"] == "start":
                     self.outline = record.get("outline", self.outline)
                     self.prompts.append(StoredPrompt(record["target"], [], self.outline))
@@ -211,7 +222,11 @@ def _common(old: Sequence[Any], new: Sequence[Any], same: Any) -> int:
 def _jsonable(value: Any) -> Any:
     """For reading only. A replay takes its values from the records."""
     try:
-        return value if isinstance(value, str) else json.loads(text_of(value, repr))
+        return (
+            value
+            if isinstance(value, str)
+            else json.loads(to_json(value, inf_nan_mode="strings", fallback=stand_in))
+        )
     except ValueError:
         return repr(value)
 

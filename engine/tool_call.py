@@ -91,9 +91,10 @@ class ToolRun(Call):
 
     def shown_arguments(self) -> Json:
         """What will run, less the values of default factories, which no replay would match."""
-        known = {**self.tool.defaults, **json.loads(self.call.arguments.strip() or "{}")}
-        made = self.tool.shape.schema.schema.get("properties", {}).keys() - known.keys()
-        return {name: stable(v) for name, v in self._use().arguments.items() if name not in made}
+        given = {**self.tool.defaults, **json.loads(self.call.arguments.strip() or "{}")}
+        made = self.tool.shape.schema.schema.get("properties", {}).keys() - given.keys()
+        arguments = self._use().arguments.items()
+        return {name: stable(v, given.get(name)) for name, v in arguments if name not in made}
 
     def _use(self) -> ToolUse:
         return ToolUse(self.name, {**self.tool.defaults, **self.arguments})
@@ -128,7 +129,11 @@ class ToolRun(Call):
             self.answers = child.answers
             self.returned(child.output)
         elif self.stopping:
-            self.status = "failed" if child.causes else "unknown"
+            self.status = (
+                "unknown"
+                if not child.causes or isinstance(child.error, ENDS_THE_TREE)
+                else "failed"
+            )
             self.absorb(child)
         elif not self.idempotent and any(map(self._is_timeout, child.causes)):
             self.episode.handled += child.causes
@@ -173,8 +178,7 @@ class ToolRun(Call):
             return
         blamed = self.blame(error)
         if isinstance(blamed, ENDS_THE_TREE):
-            self.status = "failed"
-            self.fail(blamed)
+            self.fail(blamed)  # Its status stays "unknown": it may well have had its effect.
         else:
             self.failure = [self.cause(blamed)]
             self._end("failed", error)

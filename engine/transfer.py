@@ -38,9 +38,7 @@ class Transfer(Call):
         try:
             self._filter()
         except CallbackError as error:
-            failure = HandoffError(str(error))
-            failure.__cause__ = error.__cause__
-            self.fail(failure)
+            self.fail(HandoffError(str(error)).caused_by(error.__cause__))
             return
         if self.handoff.hook:
             self.enter()
@@ -49,10 +47,15 @@ class Transfer(Call):
 
     def _filter(self) -> None:
         machine, keep = self.machine, self.handoff.filter
-        if keep and self.handoff.agent.name not in machine.members:
+        if keep is None:
+            return
+        target = self.handoff.agent.name
+        if machine.view_of and target in machine.members:
+            messages = machine.view_of(machine, target, self.payload)
+        else:
             waiting = machine.batch.finished() if machine.batch else ()
             messages = [*machine.dialogue.messages, *(item.result for item in waiting)]
-            self._kept = filtered(self, f"the input_filter of {self.name}", keep, messages)
+        self._kept = _filtered(self, f"the input_filter of {self.name}", keep, messages)
 
     def make_effect(self) -> RunHook:
         effect: Any = RunHook()
@@ -66,7 +69,7 @@ class Transfer(Call):
         return HandoffError(f"The on_handoff of {self.name} {message}")
 
 
-def filtered(frame: Frame, what: str, keep: Callback, messages: list[Message]) -> list[Message]:
+def _filtered(frame: Frame, what: str, keep: Callback, messages: list[Message]) -> list[Message]:
     """What the user's filter keeps, less any reply or result that it parted from the other."""
     places = {id(message): at for at, message in enumerate(messages)}
 
