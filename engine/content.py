@@ -74,7 +74,7 @@ def result_content(value: Any) -> tuple[str, tuple[Media, ...]]:
         return text_of(value), ()
     items = content_items(value)
     if items is None or not all(isinstance(item, Part) for item in items):
-        return text_of(value), ()
+        return text_of(value, _show_error), ()
     text = "\n".join(item.text for item in items if isinstance(item, Text))
     return text, tuple(item for item in items if isinstance(item, Media))
 

@@ -306,3 +306,13 @@ async def test_a_handlers_answer_must_fit_the_output_type():
         await Runner.arun(agent, "Go", error_handlers={"max_turns": lambda: "Sorry."})
     result = await Runner.arun(agent, "Go", error_handlers={"max_turns": lambda: {"item": "none"}})
     assert result.final_output.item == "none"
+
+
+async def test_an_agent_whose_output_is_a_failure_can_be_a_tool():
+    def fetch() -> str:
+        raise ConnectionError("Private.")
+
+    inner = caller(fetch, "inner", states=[State("s")], table=[Row("s", failed(fetch), DONE)])
+    llm = ScriptedLLM([call("inner", input="Go"), "Done."])
+    await Runner.arun(Agent("outer", llm=llm, tools=[inner.as_tool()]), "Go")
+    assert llm.requests[1].messages[-1].text == '{"error":"ConnectionError"}'
