@@ -151,9 +151,9 @@ async def resume(thread_id: str, decisions: Decisions) -> Response:
 @app.get("/threads/{thread_id}")
 async def show(thread_id: str) -> dict[str, Any]:
     await require_thread(thread_id)
-    last = (await store.read(thread_id)).prompts[-1]
-    interrupts = last.interrupts if last.status == "paused" else []
-    return {"status": last.status, "output": last.output, "interrupts": interrupts}
+    thread = await store.read(thread_id)
+    last = thread.prompts[-1]
+    return {"status": last.status, "output": last.output, "interrupts": thread.interrupts}
 
 
 async def require_thread(thread_id: str) -> None:

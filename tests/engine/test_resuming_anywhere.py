@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import takewhile
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -58,6 +59,12 @@ def effects(world):
     ]
 
 
+def checks_of_the_prompt(lines):
+    """How many records lead up to the last verdict that came before any request's charge."""
+    early = takewhile(lambda line: '"t":"charge"' not in line, lines)
+    return max((at + 1 for at, line in enumerate(early) if '"verdict"' in line), default=0)
+
+
 class Prefix:
     """What the first records of a journal say, read apart from the engine's own reader."""
 
@@ -100,7 +107,10 @@ def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
             assert_no_effect_repeats_unasked(world, prefix)
             lost = [entry for entry in result.ledger if entry.error == "lost"]
             assert len(lost) == len(prefix.unsettled) and all(each.estimated for each in lost)
-            if not (prefix.in_flight or prefix.awaits_a_block):
+            # A prompt that is on record holds nothing back for its guardrails, as it did in the
+            # uncut run. Branches then start sooner, and another may win the race for a limit.
+            raced = expected.errors and position < checks_of_the_prompt(lines)
+            if not (prefix.in_flight or prefix.awaits_a_block or raced):
                 assert outcome(result) == outcome(expected), position
                 assert result.new_items == expected.new_items or expected.errors
                 assert result.usage == expected.usage, position
@@ -136,8 +146,11 @@ def test_a_run_that_meets_no_limit_ends_the_same_whatever_was_in_flight(spec, wa
         for position in range(1, len(lines) + 1):
             prefix = Prefix(lines, position)
             _, result, _ = await resumed(spec, waits, lines[:position])
-            # The charge for a lost request may be what exhausts a node's tokens.
-            if any(getattr(error, "budget", "") == "token_budget" for error in result.errors):
+            # A lost request may be what uses up a node's tokens or time.
+            if {getattr(error, "budget", "") for error in result.errors} & {
+                "token_budget",
+                "timeout",
+            }:
                 continue
             assert outcome(result) == outcome(expected), position
             assert result.usage.requests == asked + prefix.requests_in_flight, position
