@@ -70,6 +70,10 @@ class _Interrupt(TypedDict):
     question: str | None
 
 
+class _Decided(TypedDict, total=False):
+    sent: tuple[StrictInt, StrictInt]
+
+
 class _Envelope(TypedDict, total=False):
     """What every reader relies on. The rest of a record is checked as it is read."""
 
@@ -77,12 +81,13 @@ class _Envelope(TypedDict, total=False):
     id: str
     at: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
     by: StrictInt | tuple[list[str], str]
+    max_turns: _Count | None
     reply: _Reply
     prompt: dict[str, Any] | list[Any]
     interrupts: list[_Interrupt]
     suspended: list[_Interrupt]
     moves: list[Any]
-    decided: dict[str, Any]
+    decided: _Decided
     failed: dict[str, str]
     spent: tuple[StrictInt, StrictInt]
     used: tuple[_Count, _Count] | tuple[_Count, _Count, _Count, _Count]
@@ -109,6 +114,8 @@ def decode(lines: Sequence[str]) -> list[Json]:
         raise damaged(f"record {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     except (ValueError, RecursionError) as error:
         raise damaged(f"it is not JSON ({error})") from None
+    if any(r.get("t") in ("begin", "charge") and not r.keys() >= {"id", "by"} for r in records):
+        raise damaged("a record does not say whose it is")
     if len(records) != len(lines) or (records and records[0].get("t") != "start"):
         raise damaged("its records are out of order")
     return records

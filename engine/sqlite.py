@@ -67,7 +67,7 @@ class _SQLite(Database):
         file_locks.create(self.name, 0o600)
         self._identity = file_locks.identity(self.name)
         self._connection = sqlite3.connect(
-            self.name, self._timeout, isolation_level=None, check_same_thread=False
+            self.name, timeout=self._timeout, isolation_level=None, check_same_thread=False
         )
         ready = False
         try:

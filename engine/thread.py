@@ -247,7 +247,7 @@ class _Packer:
                 for place, call in enumerate(calls):
                     self._calls[tuple(call)] = self._ids[call[0]] = [at, place]
                     self._calls[call[1], call[2]] = [at, place]
-            elif "value" in record or "value" in record.get("prompt", ()):
+            elif "value" in (record.get("prompt", ()) if record["t"] == "start" else record):
                 self._values[shown(_value(record))] = at
 
     def message(self, message: Message) -> Any:

@@ -25,7 +25,7 @@ from haltwise.providers.config import LLMConfig
 from haltwise.providers.items import Message
 from haltwise.providers.llm import LLM, Schema
 from haltwise.providers.phrases import PHRASES, Phrases
-from haltwise.states.callback import Callback
+from haltwise.states.callback import Callback, name_of
 from haltwise.states.definition import Definition
 from haltwise.states.guardrail import Guardrails, Guards
 from haltwise.states.names import as_tuple, require_name
@@ -62,7 +62,7 @@ class HandoffConfig:
             raise UsageError(f'on_error is "raise" or "continue", not {self.on_error!r}.')
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Handoff:
     """A way to another agent, which the model sees as a tool.
 
@@ -101,6 +101,9 @@ class Handoff:
             hook=hook and Callback.of(hook, "on_handoff"),
             payload=self.input_type and output_shape(self.input_type, "input"),
         )
+
+    def __repr__(self) -> str:
+        return f"Handoff({name_of(self.target) if callable(self.target) else self.target!r})"
 
     @cached_property
     def agent(self) -> Agent[Any]:

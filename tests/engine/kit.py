@@ -58,6 +58,8 @@ def virtual_options(backend):
 
 
 def on_virtual_time(fn, *args, backend="trio"):
+    if backend == "trio":  # Older anyio releases drop trio's options.
+        return trio.run(fn, *args, **virtual_options(backend))
     return anyio.run(fn, *args, backend=backend, backend_options=virtual_options(backend))
 
 

@@ -198,7 +198,7 @@ def test_a_thread_that_was_cut_off_at_any_record_has_a_report(sample):
     records = sample().records
     for end in range(1, len(records)):
         page, last = Page(Thread(records[:end])), json.loads(records[end - 1])
-        assert (page.data["status"] == "interrupted") == (last["t"] != "summary")
+        assert (page.data["status"] == "interrupted") == (last["t"] not in ("summary", "screening"))
         if last["t"] == "begin":
             assert page.titles[-1].endswith("began, and has no result yet")
             assert page.meters["Turns"][0] == "not on record"
