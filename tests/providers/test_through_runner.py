@@ -169,7 +169,7 @@ def test_retry_after_is_waited_out_and_the_rejection_costs_nothing():
     times, events = [], []
     agent = Agent("a", llm=Canned("chat", answer).llm, llm_config=LLMConfig(num_retries=1))
     options = {"clock": MockClock(autojump_threshold=0)}
-    result = anyio.run(watch, agent, events, backend="trio", backend_options=options)
+    result = trio.run(watch, agent, events, **options)
     assert times[1] - times[0] == pytest.approx(37)
     assert [event.delay for event in events if isinstance(event, RetryEvent)] == [37]
     assert [entry.total_tokens for entry in result.ledger] == [0, 15]
