@@ -1,4 +1,4 @@
-"""Every Python block of the manual runs, page by page, and every link between pages leads somewhere."""
+"""Every Python block of the manual runs, page by page, and every link leads somewhere."""
 
 import ast
 import asyncio

@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import anyio
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
