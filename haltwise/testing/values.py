@@ -51,7 +51,8 @@ class Values:
         self.text: Strategy = st.one_of(st.text(max_size=12), self._words, within)
         scalars = self.text | st.booleans() | self._number({}, True) | st.none()
         fields = st.dictionaries(self._words, scalars, max_size=_ITEMS)
-        self.anything: Strategy = st.one_of(scalars, st.lists(scalars, max_size=_ITEMS), fields)
+        # Every pool has the simplest value, so with lists first there is always one for a Map.
+        self.anything: Strategy = st.one_of(st.lists(scalars, max_size=_ITEMS), scalars, fields)
 
     def of_type(self, kind: Any, what: str) -> Strategy:
         """JSON that `typed` turns into a valid `kind`."""

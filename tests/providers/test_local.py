@@ -273,8 +273,9 @@ class TestServing:
 @posix
 class TestExit:
     OWNER = """
-import anyio, os, sys
+import anyio, os, signal, sys
 from haltwise.providers.local import LocalLLM
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 llm = LocalLLM(sys.argv[1])
 server = anyio.run(llm.astart)
 if os.fork() == 0:
