@@ -165,7 +165,8 @@ class AgentMachine(Machine):
             self.next_turn("passed")
         elif self.step:
             self.step.release_text()
-            if held and held[0].text is WITHHELD:  # A replay has no reply to go on from.
+            # If the journal ends between a withheld reply and its verdict, ask again.
+            if held and self.core.decide("again", lambda: _is_withheld(held[0]), rare=True):
                 self._send()
             elif held:
                 self.replied(held[0])
@@ -437,6 +438,10 @@ class AgentMachine(Machine):
 
     def surroundings(self) -> tuple[str | None, Mapping[str, Any], RunError | None]:
         return self.stage.name, *super().surroundings()[1:]
+
+
+def _is_withheld(response: LLMResponse) -> bool | None:
+    return response.text is WITHHELD or None
 
 
 def _joined(first: Sequence[Guardrail], second: Sequence[Guardrail]) -> list[Guardrail]:

@@ -23,6 +23,7 @@ from haltwise import (
     CallbackError,
     CheckpointError,
     Graph,
+    Guardrail,
     Handoff,
     HandoffConfig,
     HumanInput,
@@ -316,3 +317,23 @@ async def test_an_agent_whose_output_is_a_failure_can_be_a_tool():
     llm = ScriptedLLM([call("inner", input="Go"), "Done."])
     await Runner.arun(Agent("outer", llm=llm, tools=[inner.as_tool()]), "Go")
     assert llm.requests[1].messages[-1].text == '{"error":"ConnectionError"}'
+
+
+async def test_a_blocked_reply_that_overlapped_an_input_guardrail_replays():
+    replied = anyio.Event()
+
+    async def slow(_):
+        await replied.wait()
+        await anyio.wait_all_tasks_blocked()
+        return Verdict.allow()
+
+    agent = Agent(
+        "agent",
+        llm=ScriptedLLM(lambda _: replied.set() or "Secret"),
+        input_guardrails=[Guardrail(slow, run_in_parallel=True)],
+        output_guardrails=[lambda _: Verdict.trip("No")],
+    )
+    thread = stored()
+    first = await Runner.arun(agent, "Go", raise_on_error=False, **thread)
+    again = await Runner.aresume(agent, raise_on_error=False, **thread)
+    assert (first.error.reason, again.error.reason, len(agent.llm.requests)) == ("No", "No", 1)
