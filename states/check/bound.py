@@ -19,14 +19,13 @@ from haltwise.states.check.flow import (
     CALLS_LEFT,
     TURNS_LEFT,
     Child,
-    Env,
     Flow,
     Location,
     Move,
 )
 from haltwise.states.check.graphs import FanFlow, GraphFlow, LeafFlow, MapFlow
 from haltwise.states.check.index import Code, in_play
-from haltwise.states.check.paths import Arc, Weights, heaviest, larger, plus, scaled, times
+from haltwise.states.check.paths import Weights, larger, plus, scaled, times
 from haltwise.states.check.report import MEASURES, Bound
 from haltwise.states.check.survey import Survey
 from haltwise.states.check.worst import (
@@ -43,6 +42,7 @@ from haltwise.states.check.worst import (
     Worst,
     weights,
 )
+from haltwise.states.counters import Var
 from haltwise.states.definition import Definition
 from haltwise.states.guardrail import Guardrail
 from haltwise.states.nodes import Node
@@ -188,7 +188,7 @@ class _Bounder:
                 used[move] = worst.absorb(self.of_child(move.child, turns, queued))
             elif move.edge and move.edge.row and move.edge.row.delay:
                 used[move] = weights({SECONDS: float(move.edge.row.delay)})
-        worst.total = self._heaviest(flow, [flow.start], frozenset(), used)
+        worst.total = self._heaviest(flow, [flow.start], {}, used)
         if graph.max_steps:
             nodes = reduce(larger, (w for move, w in used.items() if move.child))
             delay = reduce(larger, (w for move, w in used.items() if not move.child), ZERO)
@@ -228,7 +228,10 @@ class _Bounder:
         used = {m: worst.absorb(self._meter.turn(*m.turn)) for m in reach.moves if m.turn}
         starts = [flow.start, *dict.fromkeys(move.to for move in reach.moves if move.prompts)]
         parked = (var for var in reach.variables if var.kind == "parked" and flow.goes_on)
-        env = frozenset({*((var, ANYWHERE) for var in parked), (TURNS_LEFT, turns)})
+        env = {var: ANYWHERE for var in parked}
+        # If all turns are alike, it does not matter which of them the limit cuts off.
+        if any(each != worst.turn for each in used.values()):
+            env[TURNS_LEFT] = turns
         total = self._heaviest(flow, starts, env, used)
         own_turns = min(turns, total[TURNS])
         worst.repeat(tuple(map(min, total, scaled(own_turns, worst.turn))))
@@ -278,30 +281,34 @@ class _Bounder:
             self._gate(worst, (*tool.guards.input, *(self._above if asks else ())), INF, why)
 
     def _heaviest(
-        self, flow: Flow, starts: list[Location], env: Env, used: dict[Move, Weights]
+        self, flow: Flow, starts: list[Location], env: dict[Var, Any], used: dict[Move, Weights]
     ) -> Weights:
+        """`env` has the first values of variables. Turns are followed only if it has those."""
         if all(each == ZERO for each in used.values()):
             return ZERO
+        counts = self._counts(flow) - ({TURNS_LEFT} - env.keys())
+        if any(move.turn and not move.turn[1].max_turns for move in used):
+            # Unless a count keeps it out, the model can stay in that state while it has turns.
+            sizes: dict[frozenset[Var], float] = {counts: EXACT_SIZE} if counts else {}
+        else:
+            visits = frozenset(var for var in counts if var.lifetime == "visit")
+            sizes = {counts: EXACT_SIZE, visits: COARSE_SIZE, frozenset(): INF}
+        for tracked, size in sizes.items():
+            begin = frozenset(item for item in env.items() if item[0] in tracked)
+            if walks := self._survey.unfold(flow, (*starts,), begin, tracked, size):
+                return reduce(larger, walks.heaviest(used, ZERO)[: len(starts)])
+        return scaled(INF, reduce(larger, used.values()))
+
+    def _counts(self, flow: Flow) -> frozenset[Var]:
+        """The variables that decide which ways one prompt can go."""
         reach = self._survey.reach(flow)
         calls = reach.named("tool")
         with_rows = {tool for _, _, stage, tool in calls if tool.name in stage.moving}
         # The counts of a tool that no row names cannot change which way a run goes.
-        ignored = {tool for *_, tool in calls} - with_rows
-        counts = {v for v in reach.variables - {ASKED, OPEN, CALLS_LEFT} if v.owner not in ignored}
+        ignored = {at[-1] for at in calls} - with_rows
+        counts = (v for v in reach.variables - {ASKED, OPEN, CALLS_LEFT} if v.owner not in ignored)
         # Earlier prompts may have set the others to anything.
-        counts = {var for var in counts if var.lifetime != "thread" or var.kind == "parked"}
-        visits = {var for var in counts if var.lifetime == "visit"}
-        for tracked, limit in ((counts, EXACT_SIZE), (visits, COARSE_SIZE), (set(), INF)):
-            begin = frozenset(item for item in env if item[0] in tracked)
-            if unfolded := self._survey.unfold(flow, (*starts,), begin, frozenset(tracked), limit):
-                arcs = [
-                    Arc(source, to, used.get(move, ZERO), counter, cap)
-                    for source, to, move, counter, cap in unfolded.links
-                ]
-                return reduce(larger, heaviest(unfolded.size, arcs, ZERO)[: len(starts)])
-            if any(move.turn and not move.turn[1].max_turns for move in used):
-                break  # The model can stay in that state for as long as the run has turns.
-        return scaled(INF, reduce(larger, used.values(), ZERO))
+        return frozenset(var for var in counts if var.lifetime != "thread" or var.kind == "parked")
 
 
 def _uncounted(tool: Tool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +24,6 @@ from haltwise.states.counters import HANDOFFS, STEPS, Var
 from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
 from haltwise.states.plan import Stage
-from haltwise.states.row import DONE, Row
 from haltwise.states.run_table import parse_event, place, tool_event
 from haltwise.states.swarm import Swarm
 from haltwise.states.table import Edge
@@ -68,12 +68,12 @@ class Inspector:
                 self.untimed[flow] = None
             if (flow, timed) not in met:
                 met.add((flow, timed))
-                queue += [(move.child, timed) for move in survey.reach(flow).moves if move.child]
-        self._seen: dict[Seen, Goal] = {}
-        for flow in self.uses:
-            for move in survey.reach(flow).moves:
-                for seen in move.seen:
-                    self._seen.setdefault(seen, (flow, move))
+                queue += [(each, timed) for each in survey.reach(flow).children.values()]
+        self._seen: dict[Seen, Goal] = {
+            seen: (flow, move)
+            for flow in reversed(self.uses)
+            for seen, move in survey.reach(flow).seen.items()
+        }
 
     def findings(self) -> Iterator[Finding]:
         self._unreachable()
@@ -147,16 +147,16 @@ class Inspector:
     # What cannot finish.
 
     def _links(self, flow: Flow) -> Iterator[tuple[Location, Location]]:
-        for at, moves in self._survey.reach(flow).ahead.items():
-            yield from ((at, to) for move in moves for to in onward(move))
+        ahead = self._survey.reach(flow).ahead
+        return ((at, to) for at, moves in ahead.items() for move in moves for to in onward(move))
 
     def _dead_ends(self, flow: AgentFlow | GraphFlow) -> bool:
         """Report each state from which a run can only fail. Gives whether the start is one."""
-        behind: dict[Location, list[Location]] = {}
+        behind: dict[Location, list[Location]] = defaultdict(list)
         for at, to in self._links(flow):
-            behind.setdefault(to, []).append(at)
-        finishing = set(walk([FINISHED], lambda to: behind.get(to, ())))
-        for at in self._survey.reach(flow).locations:
+            behind[to].append(at)
+        finishing = set(walk([FINISHED], behind.__getitem__, nearest_first=True))
+        for at in self._survey.reach(flow).ahead:
             if at[0] in ("llm_step", "visit") and at not in finishing:
                 if isinstance(flow, GraphFlow):
                     machine, state, hint = flow.name, at[1], "Add a row towards DONE"
@@ -175,8 +175,8 @@ class Inspector:
             if least is None:
                 continue
             unit, name = _LIMITS[var]
-            needed = least.locations.get(FINISHED)
-            if needed is None:
+            needed = least.to_finish
+            if needed == math.inf:
                 message = "No run can finish: what would end it can never all happen."
                 self._add("no_way_to_finish", "error", flow.name, flow.name, message)
                 return
@@ -184,11 +184,7 @@ class Inspector:
                 message = f"Finishing takes at least {needed} {unit}, and {name} is {limit}."
                 self._add("out_of_reach", "error", flow.name, flow.name, message)
                 continue
-            rows: dict[int, tuple[Row, float]] = {}
-            for move, spent in least.moves.items():
-                if move.edge and (row := move.edge.row) and row.to is DONE:
-                    rows.setdefault(id(row), (row, spent))
-            for row, spent in rows.values():
+            for row, spent in least.to_rows:
                 if spent > limit:
                     message = (
                         f"{row!r} takes at least {spent} {unit} to reach, and {name} is {limit}."
@@ -232,7 +228,7 @@ class Inspector:
         reach = self._survey.reach(flow)
         if not any(move.passes and move.passes.guard for move in reach.moves):
             return
-        number = {at: index for index, at in enumerate(reach.locations)}
+        number = {at: index for index, at in enumerate(reach.ahead)}
         part = components(len(number), ((number[a], number[b]) for a, b in self._links(flow)))
         for at in reach.named("fire"):
             machine, _, _, edges = _firing(flow, at)
@@ -266,18 +262,17 @@ class Inspector:
             waits.setdefault(machine, {}).setdefault(what, goal)
 
         reach = self._survey.reach(flow)
-        for at in reach.locations:
+        for at in reach.ahead:
             match at:
                 case ("llm_step", seat, stage):
                     for what in _untimed(seat, stage):
                         note(seat.name, what, (flow, at))
                 case ("handoff", seat, *_, handoff) if handoff.hook:
                     note(seat.name, f"the on_handoff of {handoff.schema.name}", (flow, at))
-        for move in reach.moves:
-            inner = move.child and move.child.seconds is None and move.child.flow
-            if move.child and isinstance(inner, LeafFlow) and inner.code:
+        for move, child in reach.children.items():
+            if child.seconds is None and isinstance(child.flow, LeafFlow) and child.flow.code:
                 machine = self._target.name if isinstance(flow, FanFlow) else flow.name
-                note(machine, f"the node {move.child.label or 'of a Map'}", (flow, move))
+                note(machine, f"the node {child.label or 'of a Map'}", (flow, move))
         owner = getattr(flow, "graph", None) or getattr(flow, "swarm", None)
         for what in _untimed_guardrails(owner) if owner else ():
             note(flow.name, what, (flow, flow.start))

@@ -18,9 +18,7 @@ from functools import cached_property
 from typing import Any
 
 from haltwise.budgets.config import BudgetConfig
-from haltwise.states.check.index import (
-    TableState,
-)
+from haltwise.states.check.index import TableState
 from haltwise.states.check.rules import Seen
 from haltwise.states.check.trace import TraceStep
 from haltwise.states.counters import REFUSED, Op, Var, evaluate, require
@@ -63,8 +61,7 @@ NO_TURNS = require(TURNS_LEFT, lambda left: left == 0)
 
 def apply(ops: Sequence[Op], env: Env, tracked: Container[Var]) -> Env | None:
     """The variables after a move, or None if they do not allow it."""
-    ops = [op for op in ops if op.var in tracked]
-    if not ops:
+    if not (ops and tracked and (ops := [op for op in ops if op.var in tracked])):
         return env
     values = dict(env)
     changed = evaluate(ops, values.get)

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import add
-from typing import NamedTuple
+from typing import Any
 
 Weights = tuple[float, ...]
 """Several measures, each of which has its own heaviest walk."""
 
 
-class Arc(NamedTuple):
-    """A weighted edge. Those with the same `counter` are taken at most `cap` times in all."""
+Arc = tuple[int, int, Hashable, tuple[Hashable, int] | None]
+"""A source, a destination, the label that it is weighed by, and any counter with its cap.
 
-    source: int
-    to: int
-    weights: Weights
-    counter: Hashable = None
-    cap: int = 0
+Arcs with the same counter are taken at most that many times in all.
+"""
 
 
 def plus(a: Weights, b: Weights) -> Weights:
@@ -26,7 +23,7 @@ def plus(a: Weights, b: Weights) -> Weights:
 
 
 def larger(a: Weights, b: Weights) -> Weights:
-    return tuple(map(max, a, b))
+    return a if a == b else tuple(map(max, a, b))
 
 
 def times(count: float, amount: float) -> float:
@@ -35,7 +32,7 @@ def times(count: float, amount: float) -> float:
 
 
 def scaled(count: float, weights: Weights) -> Weights:
-    return tuple(times(count, each) for each in weights)
+    return weights if count == 1 else tuple([times(count, each) for each in weights])
 
 
 def components(size: int, arcs: Iterable[tuple[int, int]]) -> list[int]:
@@ -64,42 +61,57 @@ def components(size: int, arcs: Iterable[tuple[int, int]]) -> list[int]:
     return found
 
 
-def heaviest(size: int, arcs: Sequence[Arc], zero: Weights) -> list[Weights]:
-    """For each node, an upper bound on any walk from it. With no capped cycle it is exact.
+class Walks:
+    """The walks through one graph, which can be weighed in several ways.
 
     Within a component, a walk is a stretch of uncapped arcs, and then one more after each capped.
     """
-    part = components(size, (arc[:2] for arc in arcs))
-    inner = [arc for arc in arcs if part[arc.source] == part[arc.to]]
-    capped = [arc for arc in inner if arc.counter is not None]
-    loops: dict[int, Weights] = {}
-    if capped:
-        stretch = heaviest(size, [arc for arc in inner if arc.counter is None], zero)
-        rounds: dict[tuple[int, Hashable, int], Weights] = {}
-        for arc in capped:
-            key = (part[arc.source], arc.counter, arc.cap)
-            rounds[key] = larger(rounds.get(key, zero), plus(arc.weights, stretch[arc.to]))
-        for (number, _, cap), weights in rounds.items():
-            loops[number] = plus(loops.get(number, zero), scaled(cap, weights))
-    else:
-        stretch = [zero] * size
-        for arc in inner:
-            if arc.weights != zero:
-                number = part[arc.source]
-                loops[number] = plus(loops.get(number, zero), scaled(math.inf, arc.weights))
 
-    beyond = dict(loops)
+    def __init__(self, size: int, arcs: Sequence[Arc]) -> None:
+        self._part = part = components(size, (arc[:2] for arc in arcs))
+        self._inner = [arc for arc in arcs if part[arc[0]] == part[arc[1]]]
+        self._leaving = [arc for arc in arcs if part[arc[0]] != part[arc[1]]]
+        self._leaving.sort(key=lambda arc: -part[arc[0]])
+        uncapped = [arc for arc in self._inner if not arc[-1]]
+        self._stretches = Walks(size, uncapped) if len(uncapped) < len(self._inner) else None
 
-    def from_node(node: int) -> Weights:
-        rest = beyond.get(part[node], zero)
-        return plus(stretch[node], rest) if capped else rest
+    def heaviest(self, weights: Mapping[Any, Weights], zero: Weights) -> list[Weights]:
+        """For each node, an upper bound on any walk from it. With no capped cycle it is exact."""
+        part = self._part
+        stretch = self._stretches.heaviest(weights, zero) if self._stretches else None
+        loops = self._loops(weights, stretch, zero)
+        beyond = dict(loops)
 
-    leaving = (arc for arc in arcs if part[arc.source] != part[arc.to])
-    for arc in sorted(leaving, key=lambda arc: -part[arc.source]):
-        number, weights = part[arc.source], from_node(arc.to)
-        if arc.weights != zero:
-            weights = plus(weights, arc.weights)
-        if number in loops:
-            weights = plus(weights, loops[number])
-        beyond[number] = larger(beyond[number], weights) if number in beyond else weights
-    return [from_node(node) for node in range(size)]
+        def from_node(node: int) -> Weights:
+            rest = beyond.get(part[node], zero)
+            return plus(stretch[node], rest) if stretch else rest
+
+        for source, to, label, _ in self._leaving:
+            number, walk = part[source], from_node(to)
+            if label in weights:
+                walk = plus(walk, weights[label])
+            if number in loops:
+                walk = plus(walk, loops[number])
+            if walk is not zero:
+                beyond[number] = larger(beyond[number], walk) if number in beyond else walk
+        return [*map(from_node, range(len(part)))]
+
+    def _loops(
+        self, weights: Mapping[Any, Weights], stretch: list[Weights] | None, zero: Weights
+    ) -> dict[int, Weights]:
+        """The most that going round in each component can add."""
+        rounds: dict[tuple[int, Hashable, float], Weights] = {}
+        counter: tuple[Hashable, float]
+        for source, to, label, capped in self._inner:
+            if stretch and capped:
+                counter, each = capped, plus(weights.get(label, zero), stretch[to])
+            elif not stretch and label in weights:
+                counter, each = (None, math.inf), weights[label]
+            else:
+                continue
+            key = (self._part[source], *counter)
+            rounds[key] = larger(rounds.get(key, zero), each)
+        loops: dict[int, Weights] = {}
+        for (number, _, cap), each in rounds.items():
+            loops[number] = plus(loops.get(number, zero), scaled(cap, each))
+        return loops

@@ -11,14 +11,7 @@ from haltwise.budgets.config import require_amount, require_count
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import State
 from haltwise.states.callback import name_of
-from haltwise.states.check.index import (
-    Code,
-    Index,
-    Named,
-    RowKey,
-    TableState,
-    name_in_rule,
-)
+from haltwise.states.check.index import Code, Index, Named, RowKey, TableState, name_in_rule
 from haltwise.states.definition import Definition
 from haltwise.states.guardrail import Guardrail, GuardrailFunction, Judge
 from haltwise.states.names import as_tuple
@@ -58,6 +51,7 @@ class Automaton(NamedTuple):
         ceiling: Set if its state is a count of their starts, which breaks the rule by passing this.
         inside: The places that matter to it while a child runs under them.
         arguments: For a trace: those of the call that takes it on from each state.
+        safe: A state from which nothing can break the rule, so that a search need not go on.
     """
 
     step: Callable[[int, Seen], int]
@@ -66,6 +60,7 @@ class Automaton(NamedTuple):
     ceiling: int | None = None
     inside: frozenset[TableState] = frozenset()
     arguments: Sequence[Mapping[str, Any]] = ()
+    safe: int | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -210,7 +205,7 @@ def _gate(gated: frozenset[Code], openers: set[Seen], named: Iterable[Code] = ()
             return 1
         return BROKEN if seen.kind == "start" and seen.subject in gated else 0
 
-    return Automaton(step, gated.union(named))
+    return Automaton(step, gated.union(named), safe=1)
 
 
 def before(a: Named, b: Named, when: Callable[..., Any] | None = None) -> Rule:

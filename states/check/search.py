@@ -10,13 +10,13 @@ from __future__ import annotations
 import heapq
 from collections.abc import Container
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from haltwise.states.check.flow import (
     EMPTY,
-    EXITS,
     TURNS_LEFT,
     Child,
     Env,
@@ -27,9 +27,7 @@ from haltwise.states.check.flow import (
     next_prompt,
     outlasts_child,
 )
-from haltwise.states.check.index import (
-    TableState,
-)
+from haltwise.states.check.index import TableState
 from haltwise.states.check.record import RETURNED
 from haltwise.states.check.retrace import EVERYTHING, Retrace, TooLarge, Trail, under
 from haltwise.states.check.rules import BROKEN, Automaton, Seen
@@ -51,7 +49,8 @@ class _Recursive(Exception):
     """An agent is its own tool, so only the count of turns ends the descent."""
 
 
-class Way(NamedTuple):
+@dataclass(slots=True)
+class Way:
     """A way through a flow as far as `at`, with the variables and the rule's state there."""
 
     at: Location
@@ -138,13 +137,8 @@ class _Search:
         goal: Goal | None = None,
         probing: bool = False,
     ) -> None:
-        self.root, self.automaton, self.work, self.goal, self.probing = (
-            root,
-            automaton,
-            work,
-            goal,
-            probing,
-        )
+        self.root, self.automaton, self.work = root, automaton, work
+        self.goal, self.probing = goal, probing
         self.chosen: set[Var] = set()
         self.tracked: Container[Var] = EVERYTHING if probing else self.chosen
         self.callers: dict[Flow, tuple[Flow, Trail, Move]] = {}
@@ -198,7 +192,7 @@ class _Exploration:
         self, search: _Search, flow: Flow, first: Env, inside: tuple[TableState, ...]
     ) -> None:
         self._search, self._flow, self._first, self._inside = search, flow, first, inside
-        self._heap: list[tuple[int, int, int, Way]] = []
+        self._heap: list[tuple[int, int, int, Any, Env, Way]] = []
         self._order = count()
         self._best: dict[Any, list[tuple[int, Env]]] = {}
         self._most_sources = 0
@@ -210,52 +204,56 @@ class _Exploration:
     def run(self, state: int) -> list[Way]:
         search, flow = self._search, self._flow
         ways: dict[Any, Way] = {}
-        self._push(Way(flow.start, self._first, state, 0, None))
+        self._push(flow.start, self._first, state, 0, None)
         while self._heap:
-            way = heapq.heappop(self._heap)[-1]
-            if way.at == _FOUND:
+            _, _, _, key, sources, way = heapq.heappop(self._heap)
+            if way.at is _FOUND:
                 return [*ways.values(), way]
-            key, sources = self._key(way)
             if self._is_outdone(key, way.state, sources):
                 continue
             self._best.setdefault(key, []).append((way.state, sources))
             if search.trails is not None:
                 search.trails.setdefault((flow, way.at), way.trail)
-            if way.at in EXITS:
-                shared = frozenset(item for item in way.env if outlasts_child(item[0]))
+            if way.at[0] == "exit":
+                if way.env:
+                    way.env = frozenset(item for item in way.env if outlasts_child(item[0]))
                 if search.greedy:
-                    ways[way.at] = way._replace(env=shared)
+                    ways[way.at] = way
                 else:
-                    ways.setdefault((way.at, shared, way.state), way._replace(env=shared))
+                    ways.setdefault((way.at, way.env, way.state), way)
             moves = flow.moves(way.at)
             search.spend(len(moves))
             for move in moves:
                 self._take(way, move)
         return list(ways.values())
 
-    def _key(self, way: Way) -> tuple[Any, Env]:
-        """What ways must share to be compared, and the sources that have returned on this one."""
-        sources = way.env and frozenset(item for item in way.env if item[0].kind == RETURNED)
-        if self._search.probing:
-            return way.at if self._search.greedy else (way.at, way.state), sources
-        return (way.at, way.env - sources if sources else way.env, way.state), sources
-
     def _is_outdone(self, key: Any, state: int, sources: Env) -> bool:
         """A source that has returned only allows more, so a way with fewer adds nothing."""
-        earlier = self._best.get(key)
-        return earlier is not None and any(s >= state and had >= sources for s, had in earlier)
+        for earlier, had in self._best.get(key, ()):  # noqa: SIM110, for speed.
+            if earlier >= state and had >= sources:
+                return True
+        return False
 
-    def _push(self, way: Way) -> None:
-        """The most sources first, and for a greedy search the highest count before that."""
-        key, sources = self._key(way)
-        if way.at == _FOUND:
-            rank = -(1 << 62) if self._search.greedy else -self._most_sources
-        elif self._is_outdone(key, way.state, sources):
+    def _push(self, at: Location, env: Env, state: int, length: int, trail: Trail) -> None:
+        """The most sources first, and for a greedy search the highest count before that.
+
+        Ways are compared only if they have the same key.
+        """
+        search = self._search
+        sources = env and frozenset(item for item in env if item[0].kind == RETURNED)
+        key: Any = (at, env - sources if sources else env, state)
+        if search.probing:
+            key = at if search.greedy else (at, state)
+        if at is _FOUND:
+            rank = -(1 << 62) if search.greedy else -self._most_sources
+        elif self._is_outdone(key, state, sources):
             return
         else:
-            rank = -len(sources) - (way.state << 20 if self._search.greedy else 0)
-            self._most_sources = max(self._most_sources, len(sources))
-        heapq.heappush(self._heap, (rank, way.length, next(self._order), way))
+            rank = -len(sources) - (state << 20 if search.greedy else 0)
+            if len(sources) > self._most_sources:
+                self._most_sources = len(sources)
+        way = Way(at, env, state, length, trail)
+        heapq.heappush(self._heap, (rank, length, next(self._order), key, sources, way))
 
     def _take(self, way: Way, move: Move) -> None:
         search, state = self._search, way.state
@@ -265,7 +263,7 @@ class _Exploration:
             if lowest is None or (lowest > state and automaton.ceiling is None):
                 self._waiting.setdefault(move.needs, []).append((way, move))
                 return
-        env = apply(move.ops, way.env, search.tracked) if search.tracked else way.env
+        env = apply(move.ops, way.env, search.tracked)
         if env is None:
             return
         if move.prompts:
@@ -276,16 +274,18 @@ class _Exploration:
                 self._entered[seen] = state
                 for waiting in self._waiting.pop(seen, ()):
                     self._take(*waiting)
+        if state == automaton.safe:
+            return
         if search.trails is not None:
             search.trails.setdefault((self._flow, move), trail)
-        length = way.length + move.length
-        if state == BROKEN or search.goal in ((self._flow, move), (self._flow, move.to)):
-            self._push(Way(_FOUND, EMPTY, BROKEN, length, trail))
+        length, goal = way.length + move.length, search.goal
+        if state == BROKEN or (goal and goal in ((self._flow, move), (self._flow, move.to))):
+            self._push(_FOUND, EMPTY, BROKEN, length, trail)
         elif move.child:
             search.callers.setdefault(move.child.flow, (self._flow, way.trail, move))
             self._enter_child(move, move.child, Way(move.to, env, state, length, way.trail))
         else:
-            self._push(Way(move.to, env, state, length, trail))
+            self._push(move.to, env, state, length, trail)
 
     def _enter_child(self, move: Move, child: Child, way: Way) -> None:
         search = self._search
@@ -299,7 +299,7 @@ class _Exploration:
             length, trail = way.length + inner.length, (way.trail, move, inner.trail)
             state = base + inner.state
             if inner.at == _FOUND or (ceiling is not None and state > ceiling):
-                self._push(Way(_FOUND, EMPTY, BROKEN, length, trail))
+                self._push(_FOUND, EMPTY, BROKEN, length, trail)
             else:
                 env = child.leave(way.env, entered, inner.env) if entered or inner.env else way.env
-                self._push(Way((*move.to, inner.at), env, state, length, trail))
+                self._push((*move.to, inner.at), env, state, length, trail)

@@ -22,7 +22,7 @@ ZERO: Weights = (0,) * 9
 
 
 def weights(amounts: Mapping[int, float]) -> Weights:
-    return tuple(amounts.get(at, 0) for at in range(len(ZERO)))
+    return tuple([amounts.get(at, 0) for at in range(len(ZERO))])
 
 
 @dataclass(slots=True)
@@ -58,12 +58,17 @@ class Worst:
                 self.reasons.setdefault(measure, reason)
 
     def add(self, measure: int, amount: float, reason: str = "") -> None:
-        if amount:
-            self.repeat((*ZERO[:measure], 1, *ZERO[measure + 1 :]), amount, reason)
+        """`reason` is why that amount has no bound, if it has none."""
+        self._set(measure, self.total[measure] + amount)
+        if amount == INF and reason:
+            self.reasons.setdefault(measure, reason)
 
     def cap(self, measure: int, limit: float) -> None:
         if limit < self.total[measure]:
-            self.total = (*self.total[:measure], limit, *self.total[measure + 1 :])
+            self._set(measure, limit)
+
+    def _set(self, measure: int, amount: float) -> None:
+        self.total = (*self.total[:measure], amount, *self.total[measure + 1 :])
 
 
 class Meter:
