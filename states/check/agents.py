@@ -16,12 +16,14 @@ from haltwise.states.agent import Agent, AgentTool, Handoff
 from haltwise.states.check.denials import asks_human, can_deny, denied_before_start
 from haltwise.states.check.flow import (
     CALLS_LEFT,
+    EXPIRES,
     FAILED,
     FINISHED,
     LAST_RESORT,
     LINE,
     NO_TURNS,
     OUT_OF_TURNS,
+    REST,
     TURNS_LEFT,
     UNFINISHED,
     Child,
@@ -39,7 +41,7 @@ from haltwise.states.check.flow import (
 from haltwise.states.check.record import RecordOps
 from haltwise.states.check.rules import Seen
 from haltwise.states.check.trace import TraceStep
-from haltwise.states.counters import Op, Var, admission, put, require, use
+from haltwise.states.counters import Admission, Op, Var, put, require, use
 from haltwise.states.definition import Definition
 from haltwise.states.plan import Plan, Stage
 from haltwise.states.policy.catalog import Member
@@ -58,7 +60,9 @@ ANYWHERE: Any = (..., ...)
 UNHEARD = TraceStep("rest", PROMPT_EVENT, "unstarted")
 """An agent is stopped before its `PROMPT` rows are tried, or as one is taken."""
 
+_UNSTARTED, _STARVES = TraceStep("rest", "", "unstarted"), TraceStep("starves")
 _EVENTS = {"ok": "returned", "failed": "failed", "withheld": "denied"}
+_UNLIMITED = Admission((), (), ())
 _ALONE = require(OPEN, lambda count: not count)
 _TURN, _CALL, _FORGET = take(TURNS_LEFT), take(CALLS_LEFT), put(ASKED, None)
 
@@ -185,7 +189,7 @@ class AgentFlow(Flow):
             return
         hears = use(Var("heard", seat.name), 1)
         to = ("fire", seat, stage, "guardrail_in", PROMPT_EVENT, 0)
-        yield seat.move(to, 0, TraceStep("rest"), ops=(hears,))
+        yield seat.move(to, 0, REST, ops=(hears,))
         yield seat.move(self.end(UNFINISHED, seat, stage), LAST_RESORT, UNHEARD)
         if self.members or seat.plan.handoffs:
             yield seat.move(("admitted", seat, stage), ops=(hears.opposite(),))
@@ -209,7 +213,7 @@ class AgentFlow(Flow):
         yield seat.move(seat.at(edge.to), LINE, calls, ops=edge.ops)
         yield from stops(edge, self.end(FAILED, seat, stage), calls, path=seat.path)
         yield seat.move(self.end(FAILED, seat, stage), LINE - 1, TraceStep("error", state))
-        yield seat.move(self.end(UNFINISHED, seat, stage), 0, TraceStep("rest"))
+        yield seat.move(self.end(UNFINISHED, seat, stage), 0, REST)
 
     def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         yield from self._next_turn(seat, stage, "tool_exec", "results")
@@ -270,14 +274,14 @@ class AgentFlow(Flow):
         for op in passing(edge):
             to = ("fire", seat, stage, phase, "exhausted", 0)
             yield seat.move(to, ops=(_ALONE, _FORGET, op.opposite()))
-        rest = () if phase == "tool_exec" else (TraceStep("rest", "", "unstarted"),)
+        rest = () if phase == "tool_exec" else (_UNSTARTED,)
         yield seat.move(self.end(UNFINISHED, seat, stage), 5, *rest)
         if phase == "tool_exec":  # A validator or a `requires_approval` of the next call may raise.
-            yield Move(self.end(FAILED, seat, stage), LAST_RESORT, steps=(TraceStep("expires"),))
+            yield Move(self.end(FAILED, seat, stage), LAST_RESORT, steps=(EXPIRES,))
 
     def _no_turn_left(self, seat: Seat, stage: Stage, *ops: Op) -> Move:
         to = self.end(OUT_OF_TURNS, seat, stage)
-        return seat.move(to, 2 * LINE, TraceStep("starves"), ops=(NO_TURNS, *ops))
+        return seat.move(to, 2 * LINE, _STARVES, ops=(NO_TURNS, *ops))
 
     def run_out(self, at: Location) -> Move:
         _, seat, stage, tool, _ = at
@@ -322,7 +326,9 @@ class AgentFlow(Flow):
             to: Location = ("tool", seat, stage, tool)
             yield (
                 name,
-                seat.move(to, LINE, TraceStep("call", name), ops=(*alone, *admission(tool).needs)),
+                seat.move(
+                    to, LINE, TraceStep("call", name), ops=(*alone, *_admission(stage, name).needs)
+                ),
             )
         (edge,) = seat.on(stage, "tool_exec", "transfer")
         for name, handoff in stage.handoffs.items():
@@ -337,9 +343,13 @@ class AgentFlow(Flow):
     def tool(self, seat: Seat, stage: Stage, tool: Tool) -> Iterator[Move]:
         name = tool.name
         within = (*seat.within, (seat.name, place(stage.name, "tool_exec")))
-        tests = self._record.tests(seat.use(tool), root=self.root)
-        ops = (_CALL, *tests, *admission(tool).on_start)
-        start = Seen("start", seat.use(tool).code, within)
+        member = seat.use(tool)
+        ops = (
+            _CALL,
+            *self._record.tests(member, root=self.root),
+            *_admission(stage, name).on_start,
+        )
+        start = Seen("start", member.code, within)
         if isinstance(tool, AgentTool):
             flow = self._flow_of(tool.agent)
             child = Child(flow, name, tool.max_turns, tool.budget, tool.timeout, within, True)
@@ -374,7 +384,7 @@ class AgentFlow(Flow):
             yield seat.move(to, 3 * LINE, waits, ops=(use(OPEN, others),), seen=seen)
         if tool.timeout or tool.budget:
             to, path = ("back", seat, stage, tool, FAILED), (*seat.path, tool.name)
-            yield Move(to, LAST_RESORT, steps=(TraceStep("expires"),), path=path)
+            yield Move(to, LAST_RESORT, steps=(EXPIRES,), path=path)
 
     def _outcomes(self, seat: Seat, stage: Stage, tool: Tool, *statuses: str) -> Iterator[Move]:
         if tool.guards.output and "ok" in statuses:
@@ -384,13 +394,13 @@ class AgentFlow(Flow):
             to: Location = ("tool_exec", seat, stage)
             ops = (*self._record.notes(code), *self.succeeded(tool)) if status == "ok" else ()
             if status == "failed":
-                ops = admission(tool).on_failure
+                ops = _admission(stage, tool.name).on_failure
             if status == "blocked":
                 to = self.end(UNFINISHED, seat, stage)
             elif status == "failed" or (status in _EVENTS and tool.name in stage.moving):
                 to = ("fire", seat, stage, "tool_exec", tool_event(_EVENTS[status], tool.name), 0)
             step = TraceStep("tool", tool.name, status)
-            seen = seat.ended(tool, "denied" if status == "withheld" else status)
+            seen = (Seen("end", code, "denied" if status == "withheld" else status),)
             yield seat.move(to, 10 * rank, step, ops=ops, seen=seen)
 
     def succeeded(self, tool: Tool) -> tuple[Op, ...]:
@@ -409,10 +419,17 @@ class AgentFlow(Flow):
             yield Move(how, ops=(*seat.park(stage), put(self._active, self.next_seat(seat))))
             return
         yield Move(how)
-        yield prompting(self.resume(seat, stage), how)
+        yield from self.moves(("prompt", seat, stage, how == UNFINISHED))
+
+    def prompt(self, seat: Seat, stage: Stage, cancelled: bool) -> Iterator[Move]:
+        yield prompting(self.resume(seat, stage), cancelled)
 
     def resume(self, seat: Seat, stage: Stage) -> Move:
         return self._begin(seat, seat.later(stage))
+
+
+def _admission(stage: Stage, tool: str) -> Admission:
+    return stage.limited.get(tool, _UNLIMITED)
 
 
 def _offered(name: object) -> Op:

@@ -8,12 +8,7 @@ from haltwise.budgets.config import MAX_LOST_REQUESTS, Account
 from haltwise.states.agent import Agent, AgentTool
 from haltwise.states.check.denials import can_deny
 from haltwise.states.check.findings import listed
-from haltwise.states.check.index import (
-    Code,
-    Index,
-    function_of,
-    name_in_rule,
-)
+from haltwise.states.check.index import Code, Index, function_of, name_in_rule
 from haltwise.states.check.report import Bound
 from haltwise.states.check.rules import Automaton, Rule
 from haltwise.states.definition import Definition

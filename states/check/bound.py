@@ -228,7 +228,7 @@ class _Bounder:
         used = {m: worst.absorb(self._meter.turn(*m.turn)) for m in reach.moves if m.turn}
         starts = [flow.start, *dict.fromkeys(move.to for move in reach.moves if move.prompts)]
         parked = (var for var in reach.variables if var.kind == "parked" and flow.goes_on)
-        env = {var: ANYWHERE for var in parked}
+        env = dict.fromkeys(parked, ANYWHERE)
         # If all turns are alike, it does not matter which of them the limit cuts off.
         if any(each != worst.turn for each in used.values()):
             env[TURNS_LEFT] = turns

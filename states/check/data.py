@@ -13,11 +13,7 @@ from typing import Any, NamedTuple
 
 from haltwise.states.check.arguments import example, is_under, takes
 from haltwise.states.check.findings import listed
-from haltwise.states.check.index import (
-    Code,
-    Index,
-    name_in_rule,
-)
+from haltwise.states.check.index import Code, Index, name_in_rule
 from haltwise.states.check.origins import WayBack
 from haltwise.states.check.rules import Rule, guardrail_name
 from haltwise.states.policy.catalog import Member
@@ -148,7 +144,7 @@ def totals_in(index: Index) -> dict[str, Decimal | None]:
     found: dict[str, Decimal | None] = {}
     for use in index.uses:
         for total in use.policy.totals if use.policy else ():
-            alike = [e for e in index.uses if e.name == use.name and takes(e, total.path)]
+            alike = [each for each in index.catalog.named(use.name) if takes(each, total.path)]
             most = None
             if all(_limit(each, total.path) is not None for each in alike):
                 limits = (limit for _, limit in _separate_totals(index, alike, total.path))

@@ -49,6 +49,8 @@ LAST_RESORT = 50 * LINE
 
 ABRUPT = TraceStep("expires", "abruptly")
 """A machine ends while it waits for no model, tool or node, where a replay may not stop it."""
+EXPIRES, REST = TraceStep("expires"), TraceStep("rest")
+_CANCEL, _PROMPT = TraceStep("cancel"), TraceStep("prompt")
 
 
 def take(var: Var) -> Op:
@@ -65,7 +67,12 @@ def apply(ops: Sequence[Op], env: Env, tracked: Container[Var]) -> Env | None:
         return env
     values = dict(env)
     changed = evaluate(ops, values.get)
-    return None if isinstance(changed, Op) else freeze(values | changed)
+    if isinstance(changed, Op):
+        return None
+    for var, value in changed.items():
+        if values.get(var) is not value:
+            return freeze(values | changed)
+    return env
 
 
 def outlasts_child(var: Var) -> bool:
@@ -224,10 +231,9 @@ def abruptly(to: Location) -> Move:
     return Move(to, LAST_RESORT, steps=(ABRUPT,))
 
 
-def prompting(move: Move, after: Location) -> Move:
-    """`move` as the start of the thread's next prompt, after one that has ended in that way."""
-    cancel = (TraceStep("cancel"),) if after == UNFINISHED else ()
-    move.steps = (*cancel, TraceStep("prompt"))
+def prompting(move: Move, cancelled: bool) -> Move:
+    """`move` as the start of the thread's next prompt."""
+    move.steps = (_CANCEL, _PROMPT) if cancelled else (_PROMPT,)
     move.length, move.path, move.prompts = LINE * len(move.steps), (), True
     return move
 
@@ -249,7 +255,7 @@ def stops(
 
 def allowing(edge: Edge) -> tuple[Op, ...]:
     """The tests that no counter passes over an edge."""
-    return tuple(op.test() for op in passing(edge))
+    return tuple([op.test() for op in passing(edge)])
 
 
 def passing(edge: Edge) -> list[Op]:

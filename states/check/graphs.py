@@ -9,11 +9,13 @@ from operator import eq
 from haltwise.states.agent import Agent
 from haltwise.states.check.agents import OPEN, AgentFlow
 from haltwise.states.check.flow import (
+    EXPIRES,
     FAILED,
     FINISHED,
     LAST_RESORT,
     LINE,
     OUT_OF_TURNS,
+    REST,
     UNFINISHED,
     Child,
     Flow,
@@ -23,9 +25,7 @@ from haltwise.states.check.flow import (
     prompting,
     try_row,
 )
-from haltwise.states.check.index import (
-    TableState,
-)
+from haltwise.states.check.index import TableState
 from haltwise.states.check.record import RecordOps
 from haltwise.states.check.rules import Seen
 from haltwise.states.check.swarms import SwarmFlow
@@ -75,7 +75,7 @@ class Flows:
 def _expiry(child: Child, to: Location) -> Iterator[Move]:
     """A node's own limits can stop it at any point, and then it has failed."""
     if child.timeout or child.budget:
-        yield Move(to, LAST_RESORT, steps=(TraceStep("expires"),), path=(child.label or "",))
+        yield Move(to, LAST_RESORT, steps=(EXPIRES,), path=(child.label or "",))
 
 
 class LeafFlow(Flow):
@@ -88,7 +88,7 @@ class LeafFlow(Flow):
     def opening(self) -> Iterator[Move]:
         for to, status in ((FINISHED, "ok"), (FAILED, "failed")):
             yield Move(to, LINE, steps=(TraceStep("node", "", status),), seen=self._seen(status))
-        yield Move(UNFINISHED, steps=(TraceStep("rest"),), seen=self._seen("unknown"))
+        yield Move(UNFINISHED, steps=(REST,), seen=self._seen("unknown"))
 
     def _seen(self, status: str) -> tuple[Seen, ...]:
         return (Seen("start", self.code, ()), Seen("end", self.code, status)) if self.code else ()
@@ -145,7 +145,7 @@ class GraphFlow(Flow):
 
     def ended(self, how: Location) -> Iterator[Move]:
         yield Move(how)
-        move = prompting(Move(self.start), how)
+        move = prompting(Move(self.start), how == UNFINISHED)
         if how != FINISHED:  # It may leave a call in doubt, so that a trace does not replay.
             move.length = LAST_RESORT
         yield move
@@ -204,7 +204,7 @@ class MapFlow(FanFlow):
 
     def opening(self) -> Iterator[Move]:
         yield from super().opening()
-        yield Move(FAILED, LAST_RESORT, steps=(TraceStep("expires"),))  # Its input may not fit.
+        yield Move(FAILED, LAST_RESORT, steps=(EXPIRES,))  # Its input may not fit.
 
     def branch(self, _: int, whole: bool) -> Iterator[Move]:
         yield self._run(0, 0, whole, use(Var("items", self), self.width))

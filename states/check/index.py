@@ -75,7 +75,7 @@ class Index:
         self.starts_afresh = isinstance(target, Graph) and not target.remembering
 
     def uses_of(self, codes: frozenset[Code]) -> list[Member]:
-        return [use for use in self.uses if use.code in codes]
+        return self.catalog.running(codes)
 
     def family(self, source: ToolRef, agent: Any) -> frozenset[Code]:
         """Those whose calls the engine reads, where a policy of `agent` names this source."""
@@ -90,7 +90,7 @@ class Index:
         found = [] if isinstance(given, str) else self._made_from(given)
         found = found or self._named(name_in_rule(given))
         labels = {use.label for use in found if use.tool}
-        for use in self.uses:
+        for use in self.catalog.named(*(name for _, name in labels)):
             if use.label in labels and use not in found:  # Events could not tell the two apart.
                 raise UsageError(
                     f"two agents are named {use.agent.name!r}, with different functions as "

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from haltwise.states.check.index import (
-    Code,
-    TableState,
-)
+from haltwise.states.check.index import Code, TableState
 from haltwise.states.check.rules import BROKEN, Rule, Seen, bind
 from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph

@@ -7,12 +7,7 @@ from collections.abc import Iterator
 
 from haltwise.states.check.findings import listed
 from haltwise.states.check.flow import EXITS, Flow, Location, Move
-from haltwise.states.check.index import (
-    Code,
-    Index,
-    name_in_rule,
-    returns_nothing,
-)
+from haltwise.states.check.index import Code, Index, name_in_rule, returns_nothing
 from haltwise.states.check.record import RecordOps
 from haltwise.states.check.report import Finding
 from haltwise.states.check.survey import Survey

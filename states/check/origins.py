@@ -11,10 +11,7 @@ from typing import Any, NamedTuple
 
 from haltwise.states.agent import AgentTool
 from haltwise.states.check.arguments import is_under, needs_on, parts_of, takes
-from haltwise.states.check.index import (
-    Code,
-    Index,
-)
+from haltwise.states.check.index import Code, Index
 from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.sources import (
     ANYTHING,

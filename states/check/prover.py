@@ -11,12 +11,7 @@ from haltwise.states.check.data import BreachFinder, Call
 from haltwise.states.check.denials import asks_human
 from haltwise.states.check.flow import ABRUPT, Child
 from haltwise.states.check.graphs import MAKES_ROOM
-from haltwise.states.check.index import (
-    Code,
-    Index,
-    name_in_rule,
-    returns_nothing,
-)
+from haltwise.states.check.index import Code, Index, name_in_rule, returns_nothing
 from haltwise.states.check.record import RecordOps
 from haltwise.states.check.report import Finding
 from haltwise.states.check.retrace import TooLarge

@@ -11,10 +11,7 @@ from itertools import islice, product
 from typing import Any, NamedTuple
 
 from haltwise.states.agent import AgentTool
-from haltwise.states.check.index import (
-    Code,
-    Index,
-)
+from haltwise.states.check.index import Code, Index
 from haltwise.states.counters import Op, Var, put, require
 from haltwise.states.nodes import Fan
 from haltwise.states.policy.catalog import Member

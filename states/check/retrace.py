@@ -7,10 +7,7 @@ from typing import Any
 
 from haltwise.states.check.flow import EMPTY, Child, Env, Move, apply, next_prompt
 from haltwise.states.check.graphs import LeafFlow, MapFlow, ParallelFlow
-from haltwise.states.check.index import (
-    TableState,
-    name_in_rule,
-)
+from haltwise.states.check.index import TableState, name_in_rule
 from haltwise.states.check.rules import BROKEN, Automaton, Seen
 from haltwise.states.check.trace import Trace, TraceStep
 from haltwise.states.counters import Var

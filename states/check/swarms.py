@@ -8,6 +8,7 @@ from typing import Any
 from haltwise.states.agent import Agent
 from haltwise.states.check.agents import AgentFlow, Seat
 from haltwise.states.check.flow import (
+    EXPIRES,
     FAILED,
     FINISHED,
     LAST_RESORT,
@@ -87,7 +88,7 @@ class SwarmFlow(AgentFlow):
                 yield stop
             yield move
         if chosen or any(map(is_open, self._leaves)):
-            yield Move(failed, LAST_RESORT, steps=(TraceStep("expires"),))
+            yield Move(failed, LAST_RESORT, steps=(EXPIRES,))
 
     def _note(self, replied: str | None) -> Op:
         """Count a member's turn that has ended, and note the conditions that it meets."""

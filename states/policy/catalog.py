@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
-from types import CellType
+from types import CellType, MethodType
 from typing import Any, NamedTuple
 
 from haltwise.budgets.config import Account
@@ -146,12 +146,44 @@ class Catalog:
     def made_from(self, *given: Any) -> list[Member]:
         """Those that run the function or agent of one of `given`, as it is or wrapped."""
         wanted = [*map(origin_of, given)]
-        return [m for m in self.members if any(each in wanted for each in layers_of(m.code))]
+        keys = {*map(_identity, wanted)}
+        likely = self.members if None in keys else self._among(self._by_layer, (*keys, None))
+        return [m for m in likely if any(each in wanted for each in layers_of(m.code))]
+
+    def named(self, *names: str) -> list[Member]:
+        return self._among(self._by_name, names)
+
+    def running(self, codes: Iterable[Tool | Node]) -> list[Member]:
+        """Each use of these tools and nodes."""
+        return self._among(self._by_code, codes)
+
+    def _among(self, places: Mapping[object, list[int]], keys: Iterable[object]) -> list[Member]:
+        found = {at for key in keys for at in places.get(key, ())}
+        return [self.members[at] for at in sorted(found)]
+
+    def _places(self, keys: Callable[[Member], Iterable[object]]) -> dict[object, list[int]]:
+        places: dict[object, list[int]] = {}
+        for at, member in enumerate(self.members):
+            for key in keys(member):
+                places.setdefault(key, []).append(at)
+        return places
+
+    @cached_property
+    def _by_layer(self) -> dict[object, list[int]]:
+        return self._places(lambda member: map(_identity, layers_of(member.code)))
+
+    @cached_property
+    def _by_name(self) -> dict[object, list[int]]:
+        return self._places(lambda member: [member.name])
+
+    @cached_property
+    def _by_code(self) -> dict[object, list[int]]:
+        return self._places(lambda member: [member.code])
 
     def _find(self, named: ToolRef, near: Any) -> Family:
         seeds: Sequence[Any] = [named]
         if isinstance(named, str):
-            called = [each for each in self.members if each.name == tool_name(named)]
+            called = self.named(tool_name(named))
             own = [each for each in called if near and each.agent is near]
             seeds = [each.code for each in own or called]
         members = self.made_from(*seeds)
@@ -159,10 +191,9 @@ class Catalog:
         names = {each.name for each in members} or {tool_name(named)}
         names |= {name for t in made if isinstance(t, FunctionTool) for name in t.former_names}
         # A factory makes a new function for each agent, and that is still the one tool.
-        codes = set(map(_code, made))
-        alike = [m for m in self.members if m.name in names and _code(m.code) in codes]
-        members += (each for each in alike if each not in members)
-        others = {each.label for each in self.members if each.name in names}
+        codes, namesakes = set(map(_code, made)), self.named(*names)
+        members += (m for m in namesakes if m not in members and _code(m.code) in codes)
+        others = {each.label for each in namesakes}
         return Family((*members,), frozenset(names), frozenset(others - {m.label for m in members}))
 
     def require_sources(self) -> None:
@@ -209,6 +240,12 @@ def layers_of(code: Any) -> list[Any]:
     """Its origin, and whatever that wraps, down to the function that the user wrote."""
     origin = origin_of(code)
     return [*layers(origin)] if callable(origin) else [origin]
+
+
+def _identity(layer: Any) -> int | None:
+    """The same for layers that are equal. None for one that has its own idea of equality."""
+    layer = layer.__func__ if isinstance(layer, MethodType) else layer
+    return id(layer) if type(layer).__eq__ is object.__eq__ else None
 
 
 def _code(code: Any) -> object:
