@@ -324,19 +324,12 @@ class AgentFlow(Flow):
         for name, tool in stage.tools.items():
             alone = (_ALONE,) if name in stage.moving else ()
             to: Location = ("tool", seat, stage, tool)
-            yield (
-                name,
-                seat.move(
-                    to, LINE, TraceStep("call", name), ops=(*alone, *_admission(stage, name).needs)
-                ),
-            )
+            ops = (*alone, *_admission(stage, name).needs)
+            yield name, seat.move(to, LINE, TraceStep("call", name), ops=ops)
         (edge,) = seat.on(stage, "tool_exec", "transfer")
         for name, handoff in stage.handoffs.items():
-            call = TraceStep("call", name)
-            yield (
-                handoff,
-                seat.move((*seat.at(edge.to), False, handoff), LINE, call, ops=(_ALONE, *edge.ops)),
-            )
+            call, to = TraceStep("call", name), (*seat.at(edge.to), False, handoff)
+            yield handoff, seat.move(to, LINE, call, ops=(_ALONE, *edge.ops))
             for move in stops(edge, self.end(FAILED, seat, stage), call, path=seat.path):
                 yield handoff, move
 
@@ -344,11 +337,8 @@ class AgentFlow(Flow):
         name = tool.name
         within = (*seat.within, (seat.name, place(stage.name, "tool_exec")))
         member = seat.use(tool)
-        ops = (
-            _CALL,
-            *self._record.tests(member, root=self.root),
-            *_admission(stage, name).on_start,
-        )
+        tests = self._record.tests(member, root=self.root)
+        ops = (_CALL, *tests, *_admission(stage, name).on_start)
         start = Seen("start", member.code, within)
         if isinstance(tool, AgentTool):
             flow = self._flow_of(tool.agent)

@@ -286,16 +286,19 @@ class _Bounder:
         """`env` has the first values of variables. Turns are followed only if it has those."""
         if all(each == ZERO for each in used.values()):
             return ZERO
-        counts = self._counts(flow) - ({TURNS_LEFT} - env.keys())
-        if any(move.turn and not move.turn[1].max_turns for move in used):
-            # Unless a count keeps it out, the model can stay in that state while it has turns.
-            sizes: dict[frozenset[Var], float] = {counts: EXACT_SIZE} if counts else {}
-        else:
+        counts = self._counts(flow)
+        # After one of these, the model can stay in its state for as long as the run has turns.
+        endless = frozenset(move for move in used if move.turn and not move.turn[1].max_turns)
+        if TURNS_LEFT not in env:
+            counts -= {TURNS_LEFT}
+        sizes: dict[frozenset[Var], float] = {counts: EXACT_SIZE}
+        if not endless:
             visits = frozenset(var for var in counts if var.lifetime == "visit")
-            sizes = {counts: EXACT_SIZE, visits: COARSE_SIZE, frozenset(): INF}
+            sizes |= {visits: COARSE_SIZE, frozenset(): INF}
+        stops = frozenset() if TURNS_LEFT in counts else endless
         for tracked, size in sizes.items():
             begin = frozenset(item for item in env.items() if item[0] in tracked)
-            if walks := self._survey.unfold(flow, (*starts,), begin, tracked, size):
+            if walks := self._survey.unfold(flow, (*starts,), begin, tracked, size, stops):
                 return reduce(larger, walks.heaviest(used, ZERO)[: len(starts)])
         return scaled(INF, reduce(larger, used.values()))
 

@@ -122,11 +122,17 @@ class Survey:
         self._least: dict[tuple[Flow, Var], Least | None] = {}
 
     def _unfold(
-        self, flow: Flow, starts: Sequence[Location], env: Env, tracked: Set[Var], limit: float
+        self,
+        flow: Flow,
+        starts: Sequence[Location],
+        env: Env,
+        tracked: Set[Var],
+        limit: float,
+        endless: Set[Move],
     ) -> Walks | None:
         """One prompt's walks between places, each a location with the values of `tracked`.
 
-        `starts` are its first places. None if it has more than `limit`.
+        `starts` are its first places. None if it has more than `limit`, or takes one of `endless`.
         """
         ahead, queue, arcs = self.reach(flow).ahead, [(at, env) for at in starts], list[Arc]()
         places = {place: number for number, place in enumerate(queue)}
@@ -135,6 +141,8 @@ class Survey:
                 after = apply(move.ops, before, tracked)
                 if after is None:
                     continue
+                if move in endless:
+                    return None
                 capped = _cap_of(move, tracked)
                 for to in onward(move):
                     number = places.setdefault(place := (to, after), len(queue))
