@@ -12,8 +12,9 @@ from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.policy import ONE, Need
 from haltwise.states.policy.sources import ANYTHING
 from haltwise.states.policy.values import Path
+from haltwise.states.schema.unwrap import Place
 
-Schema = Mapping[str, Any]
+Schema = dict[str, Any]
 
 
 def is_under(path: Path, above: Path) -> bool:
@@ -46,7 +47,9 @@ def parts_of(use: Member) -> list[Path]:
                 fields.setdefault(name, []).append(schema)
         if at and not (kinds and all("properties" in kind for kind in kinds)):
             yield at  # It has other parts, which have no names.
-        elif any(kind.get("additionalProperties") for kind in kinds):
+        elif any(
+            each.get("additionalProperties") or each.get("patternProperties") for each in kinds
+        ):
             yield at or ("*",)
         for name, inner in fields.items():
             yield from split(inner, (*at, name))
@@ -134,20 +137,9 @@ def _schema(use: Member) -> Schema:
     return use.tool.shape.schema.schema if use.tool else {}
 
 
-def _branches(root: Schema, schema: Any, depth: int = 0) -> list[Schema]:
+def _branches(root: Schema, schema: Any) -> list[Schema]:
     """What a schema allows other than null, with its references followed."""
-    if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
-        return [{}]
-    if reference := schema.get("$ref"):
-        target: Any = root
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, Mapping) else None
-        return _branches(root, target, depth + 1)
-    options = schema.get("anyOf") or schema.get("oneOf")
-    if not options:
-        return [schema]
-    found = (each for option in options for each in _branches(root, option, depth + 1))
-    return [each for each in found if each.get("type") != "null"] or [{}]
+    return [each for each in Place([schema], root).options if each.get("type") != "null"] or [{}]
 
 
 def _kinds(root: Schema, schema: Schema, depth: int = 0) -> Iterator[Schema]:

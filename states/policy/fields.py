@@ -105,7 +105,7 @@ def _flat(kind: Kind, depth: int = 0) -> Iterator[Kind]:
 def _in_schema(schema: dict[str, Any]) -> list[Kind] | None:
     """What a JSON Schema stands for, unless it is an object with properties."""
     if branches := schema.get("anyOf") or schema.get("oneOf"):
-        return list(branches)
+        return [Any] if "properties" in schema else list(branches)
     names = schema.get("type", "")
     if names == "object" and "properties" in schema and not schema.get("additionalProperties"):
         return None

@@ -28,13 +28,13 @@ _TYPES = {
 
 
 class Place:
-    """One place in a JSON value, as the alternatives that its schema allows there."""
+    """One place in a JSON value, as the alternatives that its schema allows there, in order."""
 
     def __init__(self, schemas: Iterable[Any], root: Json) -> None:
         self._root = root
         self.options: list[Json] = []
         seen: set[int] = set()
-        waiting = list(schemas)
+        waiting = list(schemas)[::-1]
         while waiting:
             schema = waiting.pop()
             if not isinstance(schema, dict) or id(schema) in seen:
@@ -43,7 +43,7 @@ class Place:
             seen.add(id(schema))
             inner = [each for key in _BRANCHES for each in schema.get(key, ())]
             inner += [self._follow(schema["$ref"])] if "$ref" in schema else []
-            waiting += inner
+            waiting += reversed(inner)
             if not inner or "type" in schema or "properties" in schema:
                 self.options.append(schema)
 

@@ -455,3 +455,51 @@ def test_a_name_that_fits_two_functions_is_refused():
     other = agent("other", tools=[function_tool(related, name="refund")])
     with pytest.raises(UsageError, match="fits two functions"):
         check(TREES["handoff"](other), rules=[once("refund", per="order_id")])
+
+
+TEXT = {"type": "string"}
+PAIR = {"email": TEXT, "order": TEXT}
+
+
+@pytest.mark.parametrize(
+    ("schema", "free"),
+    [
+        (
+            {"properties": PAIR, "anyOf": [{"required": ["email"]}, {"required": ["order"]}]},
+            "order",
+        ),
+        (
+            {"properties": PAIR, "oneOf": [{"required": ["email"]}, {"required": ["order"]}]},
+            "order",
+        ),
+        ({"properties": {"email": TEXT}, "allOf": [{"properties": {"order": TEXT}}]}, "order"),
+        ({"properties": {"email": TEXT}, "patternProperties": {"^order": TEXT}}, "*"),
+    ],
+)
+def test_an_argument_is_free_wherever_a_schema_declares_it(schema, free):
+    def sign_in() -> str: ...
+
+    def search(**given) -> str: ...
+
+    def cancel(order: str) -> str: ...
+
+    finder = function_tool(search, schema=schema, needs={"email": result_of(sign_in)})
+    taker = function_tool(cancel, needs={"order": result_of(finder)})
+    rule = comes_from(cancel, "order", sign_in)
+    report = check(Agent("shop", tools=[sign_in, finder, taker]), rules=[rule])
+    assert [name for name, each in report.arguments.items() if each.free] == [f"search.{free}"]
+    assert [(each.kind, each.rule) for each in report.errors] == [("broken_rule", rule)]
+
+
+def test_a_need_may_be_on_a_field_that_stands_beside_alternatives():
+    def send(to) -> str: ...
+
+    either = [{"type": "object", "properties": {name: TEXT}} for name in ("street", "box")]
+    to = {"type": "object", "properties": {"name": TEXT}, "oneOf": either}
+    tool = function_tool(send, schema={"properties": {"to": to}}, needs={"to.name": USER})
+    arguments = check(Agent("post", tools=[tool])).arguments
+    assert {name: each.free for name, each in arguments.items()} == {
+        "send.to.name": False,
+        "send.to.street": True,
+        "send.to.box": True,
+    }
