@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partialmethod
 from importlib import import_module
 from typing import Literal, get_args
 
@@ -20,7 +19,7 @@ def draw(target: Definition, format: Format = "mermaid", *, phases: bool = False
 
     It shows your own states. With `phases`, each opens into the phases of the run machine.
     """
-    from haltwise.states.diagram.sketch import sketch
+    from haltwise.states.diagram.sketch import sketch  # Late, as the CLI wants only `FORMATS`.
 
     if not isinstance(target, Definition):
         raise UsageError(f"draw takes an agent, graph or swarm, not {type(target).__name__}.")
@@ -29,7 +28,3 @@ def draw(target: Definition, format: Format = "mermaid", *, phases: bool = False
     writer = import_module(f"{__name__}.{format}")
     text: str = writer.write(sketch(outline(target), phases=phases))
     return text
-
-
-# How a notebook shows a definition. It is added here, because diagrams import definitions.
-Definition._repr_svg_ = partialmethod(draw, "svg")  # type: ignore[attr-defined]

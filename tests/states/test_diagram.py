@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -230,6 +231,12 @@ def test_a_notebook_shows_a_definition_as_its_svg():
     assert [each._repr_svg_() for each in (desk, review, panel)] == [
         draw(each, "svg") for each in (desk, review, panel)
     ]
+
+
+def test_a_notebook_shows_the_diagram_without_importing_draw():
+    code = "from haltwise import Agent; print(Agent('desk')._repr_svg_(), end='')"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8")
+    assert shown.stdout == draw(Agent("desk"), "svg"), shown.stderr
 
 
 def test_a_wrong_format_or_target_is_named():
