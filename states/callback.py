@@ -14,7 +14,7 @@ from haltwise.states.context import RunContext
 from haltwise.states.hints import alternatives, signature_of
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_CONTEXT_BY_NAME = re.compile(r"""(?:['"]|None \| |\w+\.|Optional\[|Annotated\[)*RunContext\b""")
+_CONTEXT_BY_NAME = r"""(?:['"]|None \| |\w+\.|Optional\[|Annotated\[)*RunContext\b"""
 _CONTEXTS_OF_PEERS = {("agents", "RunContextWrapper"), ("pydantic_ai", "RunContext")}
 
 
@@ -74,7 +74,7 @@ def is_context(parameter: inspect.Parameter) -> bool:
 def _is_context_type(kind: Any) -> bool:
     kind = getattr(kind, "__forward_arg__", kind)
     if isinstance(kind, str):  # Imported only for type checkers.
-        return _CONTEXT_BY_NAME.match(kind) is not None
+        return re.match(_CONTEXT_BY_NAME, kind) is not None
     if not isinstance(kind, type):
         return False
     if (kind.__module__.partition(".")[0], kind.__name__) in _CONTEXTS_OF_PEERS:

@@ -36,7 +36,7 @@ from haltwise.states.tool import FunctionTool, Tool, ToolLike, tool_name
 from haltwise.states.walk import walk
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Stage:
     """One state with the agent's own settings merged in. A plain agent has one, named None.
 

@@ -48,11 +48,13 @@ class Either(Source):
         return " | ".join(map(repr, self.options))
 
 
-@dataclass(frozen=True, slots=True, repr=False)
 class Fixed(Source):
-    """A source that has no settings."""
+    """A source that has no settings. There is one of each name, even after pickling."""
 
-    name: str
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name: Final = name
 
     def __reduce__(self) -> str:
         return self.name

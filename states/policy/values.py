@@ -15,7 +15,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
-from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 from pydantic_core import to_jsonable_python
 
 from haltwise.budgets.errors import UsageError
@@ -97,14 +97,23 @@ def canonical(value: Any) -> Any:
 
     It does not look inside `value`. It reveals a secret, so it is only for comparing.
     """
-    if isinstance(value, _SECRETS):
-        return canonical(value.get_secret_value())
+    value = _in_utc(_revealed(value))
+    return _text(value) if isinstance(value, Decimal) and value.is_finite() else value
+
+
+def _revealed(value: Any) -> Any:
+    while isinstance(value, _SECRETS):
+        value = value.get_secret_value()
+    return value
+
+
+def _in_utc(value: Any) -> Any:
     if isinstance(value, datetime) and value.utcoffset() is not None:
         with suppress(OverflowError):
             return value.astimezone(UTC)
     if isinstance(value, time) and value.utcoffset() is not None:
         return datetime.combine(date(2000, 1, 1), value).astimezone(UTC).timetz()
-    return _text(value) if isinstance(value, Decimal) and value.is_finite() else value
+    return value
 
 
 def form(value: Any) -> Hashable:
@@ -135,12 +144,10 @@ def _name(key: Any) -> str:
 
 def _simpler(value: Any) -> Any:
     """One step nearer to JSON. A record gives its fields, which its own JSON may mask or omit."""
-    if isinstance(value, _SECRETS):
-        return value.get_secret_value()
-    if isinstance(value, RootModel):
-        return value.root
-    if isinstance(value, BaseModel):
-        return _fields_of(value)
+    if (revealed := _revealed(value)) is not value:
+        return revealed
+    if isinstance(value, BaseModel):  # Importing `RootModel` would build a model.
+        return vars(value)["root"] if value.__pydantic_root_model__ else _fields_of(value)
     if is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name, None) for each in fields(value)}
     if isinstance(value, Mapping):
@@ -149,7 +156,7 @@ def _simpler(value: Any) -> Any:
         return sorted(value, key=lambda each: (key_text(each), repr(each)))
     if isinstance(value, list | tuple | deque):
         return list(value)
-    return to_jsonable_python(canonical(value), bytes_mode="base64", fallback=repr)
+    return to_jsonable_python(_in_utc(value), bytes_mode="base64", fallback=repr)
 
 
 def _fields_of(model: BaseModel) -> dict[str, Any]:
@@ -174,10 +181,10 @@ def _parsed(value: Any) -> Any:
         return [*map(_parsed, value)]
     if type(value) is not str:
         return value
-    return Decimal(value) if _NUMERAL.fullmatch(value) else _in_utc(value)
+    return Decimal(value) if _NUMERAL.fullmatch(value) else _as_instant(value)
 
 
-def _in_utc(text: str) -> Any:
+def _as_instant(text: str) -> Any:
     """The form of the instant that it spells, if it spells one."""
     if _INSTANT.fullmatch(text):
         with suppress(ValueError):
@@ -194,7 +201,7 @@ def forms(values: Iterable[Any]) -> set[Hashable]:
             if _NUMERAL.fullmatch(value):
                 found.add(Decimal(value))
             elif ":" in value:
-                found.add(_in_utc(value))
+                found.add(_as_instant(value))
         elif value is not None:
             found.add(form(value))
             if type(value) is Decimal:
@@ -230,13 +237,13 @@ def folded(text: str) -> str:
 def key_text(value: Any) -> str:
     """What `once_per` compares. Here 17 is "17" too, for tools that share a key."""
     if type(value) is str:
-        return folded(_in_utc(value) if ":" in value else value)
+        return folded(_as_instant(value) if ":" in value else value)
     return _text(form(value))
 
 
 def _text(found: Any) -> str:
     if isinstance(found, str):
-        return folded(_in_utc(found))
+        return folded(_as_instant(found))
     if isinstance(found, frozenset):
         return repr(sorted((name, _text(each)) for name, each in found))
     if isinstance(found, tuple):

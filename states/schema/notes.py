@@ -18,13 +18,11 @@ from typing_extensions import Doc
 
 from haltwise.states.hints import is_alias, layers, names_around, resolved
 
-_HEADING = re.compile(
-    r"(?:(?:keyword|other) )?(?:args|arguments|params|parameters|kwargs):?", re.IGNORECASE
-)
+_HEADING = r"(?i)(?:(?:keyword|other) )?(?:args|arguments|params|parameters|kwargs):?"
 _NAMES = r"(?:[-*] )?[`*]*(?P<names>\w+(?:, ?\w+)*)[`*]*"
-_GOOGLE = re.compile(_NAMES + r"\s*(?:\(.*?\))?\s*(?::|--? )(?P<note>.*)")
-_NUMPY = re.compile(_NAMES + r"(?:\s*:.+)?")
-_SPHINX = re.compile(
+_GOOGLE = _NAMES + r"\s*(?:\(.*?\))?\s*(?::|--? )(?P<note>.*)"
+_NUMPY = _NAMES + r"(?:\s*:.+)?"
+_SPHINX = (
     r"[:@](?:(?P<type>type)|param|parameter|arg|argument|key|keyword) "
     r"(?:[^:]* )?(?P<names>\w+) ?:(?P<note>.*)"
 )
@@ -68,12 +66,12 @@ def split_docstring(text: str, names: Collection[str]) -> tuple[str, dict[str, s
     while at < len(lines):
         line, end = lines[at], _end_of_block(lines, at)
         underlined = _is_rule(lines, at + 1)
-        if _HEADING.fullmatch(line.strip()):
+        if re.fullmatch(_HEADING, line.strip()):
             heading = lines[at : at + 1 + underlined]
             style, margin, at = _NUMPY if underlined else _GOOGLE, _indent(line), at + len(heading)
             continue
-        entry = None if underlined else style.fullmatch(line.strip())
-        entry = entry or _SPHINX.fullmatch(line.strip())
+        entry = None if underlined else re.fullmatch(style, line.strip())
+        entry = entry or re.fullmatch(_SPHINX, line.strip())
         named = re.split(", ?", entry["names"]) if entry else []
         if entry and all(name in names for name in named):
             note = _note(entry, lines[at + 1 : end])

@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 
-_FENCE = re.compile(r"(`{3,}|~{3,})[ \t]*(?:json\w*)?(.*)\1", re.DOTALL | re.IGNORECASE)
+_FENCE = r"(?is)(`{3,}|~{3,})[ \t]*(?:json\w*)?(.*)\1"
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 _TYPES = {
     type(None): "null",
@@ -96,7 +96,7 @@ def _types(schema: Json) -> set[str]:
 
 def unwrapped(text: str, schema: Json) -> str | None:
     """The JSON in `text` without its well-known wrappings. None if it has none, or is broken."""
-    fence = _FENCE.fullmatch(text.strip())
+    fence = re.fullmatch(_FENCE, text.strip())
     try:
         given = from_json(fence[2] if fence else text, allow_inf_nan=False)
         bare = _bare(given, Place([schema], schema))
