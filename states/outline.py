@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +29,7 @@ from haltwise.states.policy.sources import USER, FromCalls, FromContext, Source
 from haltwise.states.run_table import FAN, NEXT_PROMPT, PHASES, split
 from haltwise.states.swarm import Swarm
 from haltwise.states.table import ANY, Edge, Table
-from haltwise.states.tool import Tool
+from haltwise.states.tool import Tool, parameters_of
 from haltwise.states.walk import walk
 
 Json = dict[str, Any]
@@ -134,7 +134,8 @@ class _Outliner:
             runs=runs,
             policy=tool.policy and _policy(tool.policy),
             claims_as=[tool.name, *tool.former_names] if has_claims else None,
-            parameters=_parameters(tool) if has_claims else None,
+            # A deploy that changes them may change how claims are read.
+            parameters=parameters_of(tool) if has_claims else None,
             **_guardrails(tool.guards),
         )
 
@@ -179,12 +180,6 @@ class _Outliner:
             "policy": swarm.selector.name if swarm.selector else swarm.policy,
             "until": swarm.until and repr(swarm.until),
         }
-
-
-def _parameters(tool: Tool) -> dict[str, bool]:
-    """Whether each is required. A deploy that changes them may change how claims are read."""
-    schema = tool.shape.schema.schema
-    return {name: name in schema.get("required", ()) for name in schema.get("properties", ())}
 
 
 def _policy(policy: Policy) -> Json:
@@ -245,16 +240,22 @@ def _present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value not in (None, (), [], {})}
 
 
+def handed_to(agent: Json) -> Iterator[int]:
+    """The machines that an agent's handoffs and rows lead to."""
+    for state in agent["states"]:
+        yield from state.get("handoffs", {}).values()
+    yield from (row["agent"] for row in agent.get("rows", ()) if "agent" in row)
+
+
 def agents_in(drawn: Json, first: int = 0) -> dict[str, Json]:
     """The agents of machine `first` and of its handoffs, by name: none that is a tool or node."""
     machines = drawn["machines"]
 
-    def led_to(number: int) -> list[int]:
+    def led_to(number: int) -> Iterable[int]:
         machine = machines[number]
-        if machine["kind"] != "agent":
-            return [each["runs"] for each in machine["states"] if machine["kind"] == "swarm"]
-        ways = (to for each in machine["states"] for to in each.get("handoffs", {}).values())
-        return [*ways, *(row["agent"] for row in machine.get("rows", ()) if "agent" in row)]
+        if machine["kind"] == "swarm":
+            return (each["runs"] for each in machine["states"])
+        return handed_to(machine)
 
     reached = (machines[number] for number in walk([first], led_to))
     return {each["name"]: each for each in reached if each["kind"] == "agent"}

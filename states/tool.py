@@ -240,6 +240,12 @@ def function_tool(fn: ToolLike | None = None, /, **options: Unpack[FunctionOptio
     return make(fn, **given)
 
 
+def parameters_of(tool: Tool) -> dict[str, bool]:
+    """The names of the arguments that a model may give, each with whether it is required."""
+    schema = tool.shape.schema.schema
+    return {name: name in schema.get("required", ()) for name in schema.get("properties", ())}
+
+
 def tool_name(tool: ToolLike | str) -> str:
     """The name that a model calls it by."""
     if isinstance(tool, FunctionTool):

@@ -13,6 +13,7 @@ from haltwise.states.policy.policy import ONE, Need
 from haltwise.states.policy.sources import ANYTHING
 from haltwise.states.policy.values import Path
 from haltwise.states.schema.unwrap import Place
+from haltwise.states.tool import parameters_of
 
 Schema = dict[str, Any]
 
@@ -23,7 +24,7 @@ def is_under(path: Path, above: Path) -> bool:
 
 
 def takes(use: Member, path: Path) -> bool:
-    return use.tool is not None and path[0] in _schema(use).get("properties", ())
+    return use.tool is not None and path[0] in parameters_of(use.tool)
 
 
 def needs_on(use: Member, path: Path) -> list[Need]:

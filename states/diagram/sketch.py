@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from haltwise.states.diagram import wording
 from haltwise.states.diagram.figure import Arrow, Box, Figure, Shape, Stroke, lines
-from haltwise.states.outline import Json
+from haltwise.states.outline import Json, handed_to
 from haltwise.states.run_table import PHASES, parse_event, place, split
 from haltwise.states.table import ANY
 from haltwise.states.walk import walk
@@ -52,15 +52,9 @@ def team(outline: Json, entry: int, members: Collection[int] = ()) -> list[int]:
     """The agents that handoffs can make active, short of a swarm's other `members`."""
 
     def onward(at: int) -> Iterator[int]:
-        return (to for to in _targets(outline["machines"][at]) if to not in members)
+        return (to for to in handed_to(outline["machines"][at]) if to not in members)
 
     return list(walk([entry], onward, nearest_first=True))
-
-
-def _targets(agent: Json) -> Iterator[int]:
-    for state in agent["states"]:
-        yield from state.get("handoffs", {}).values()
-    yield from (row["agent"] for row in agent.get("rows", ()) if "agent" in row)
 
 
 class _Sketcher:
@@ -123,7 +117,7 @@ class _Sketcher:
         machine, site = self._machines[at], Site(at, at)
         notes = [*wording.machine(machine, title), *terms]
         is_agent = machine["kind"] == "agent"
-        if is_agent and members.issuperset(_targets(machine)):
+        if is_agent and members.issuperset(handed_to(machine)):
             return self._agent(site, title, notes, depth)
         if why := self._reason_not_to_open((at, members), title, depth):
             return self._box("state", title, [*notes, why])
