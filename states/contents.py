@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
-from haltwise.states.nodes import Fan, Node
+from haltwise.states.nodes import Node
 from haltwise.states.plan import Plan
 from haltwise.states.swarm import Swarm
 from haltwise.states.tool import Tool
@@ -27,12 +26,8 @@ def all_tools(target: Definition) -> list[Tool]:
 
 def own_nodes(definition: Definition) -> list[tuple[str, Node]]:
     """A graph's nodes by name, with the branches of each `Parallel` and `Map`. Others have none."""
-
-    def branches(named: tuple[str, Node]) -> Iterable[tuple[str, Node]]:
-        target = named[1].target
-        return target.nodes.items() if isinstance(target, Fan) else ()
-
-    return list(walk(definition.steps.items(), branches)) if isinstance(definition, Graph) else []
+    steps = definition.steps if isinstance(definition, Graph) else {}
+    return list(walk(steps.items(), lambda named: named[1].branches.items()))
 
 
 def plans_of(target: Definition) -> dict[str, Plan]:

@@ -14,7 +14,7 @@ from haltwise.budgets.keywords import checks_keywords
 from haltwise.states.definition import Definition
 from haltwise.states.guardrail import Guardrails, Guards
 from haltwise.states.names import as_tuple, require_name, suggest
-from haltwise.states.nodes import Node, NodeLike
+from haltwise.states.nodes import Node, NodeLike, Remembering, remembering_in
 from haltwise.states.row import DONE, ERROR, OK, Row, require_each_can_fire
 from haltwise.states.run_table import RESERVED, graph_table
 from haltwise.states.table import Table
@@ -78,13 +78,9 @@ class Graph(Definition):
         return next(iter(self.steps.values())).input_type
 
     @cached_property
-    def remembering(self) -> Mapping[tuple[str, ...], Definition]:
+    def remembering(self) -> Remembering:
         """The agents and swarms that remember, by their paths below this graph."""
-        return {
-            (name, *path): each
-            for name, node in self.steps.items()
-            for path, each in node.remembering().items()
-        }
+        return remembering_in(self.steps)
 
     def parts(self) -> list[Definition]:
         return [part for node in self.steps.values() for part in node.definitions()]

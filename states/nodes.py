@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from types import GenericAlias
 from typing import Any, Literal, TypeAlias
@@ -30,6 +30,7 @@ MAX_DEPTH = 50
 
 NodeLike: TypeAlias = "Node | Definition | Fan | HumanInput | Callable[..., Any]"
 OnError = Literal["stop", "collect"]
+Remembering = Mapping[tuple[str, ...], Definition]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,27 +124,35 @@ class Node(Rebuilt):
 
     def definitions(self) -> list[Definition]:
         """What this node runs, itself or in its branches."""
-        nodes = walk([self], Node._branches)
+        nodes = walk([self], lambda node: node.branches.values())
         return [node.target for node in nodes if isinstance(node.target, Definition)]
 
-    def remembering(self) -> dict[tuple[str, ...], Definition]:
-        """The agents and swarms that remember, by their paths below this node."""
-        if self.remember and isinstance(self.target, Definition):
-            return {(): self.target}
-        if not isinstance(self.target, Fan):
-            return getattr(self.target, "remembering", {}) if self.function is None else {}
-        return {
-            (name, *path): each
-            for name, node in self.target.nodes.items()
-            for path, each in node.remembering().items()
-        }
+    @property
+    def branches(self) -> Mapping[str, Node]:
+        """Those of a `Parallel`, or the one of a `Map`."""
+        return self.target.nodes if isinstance(self.target, Fan) else {}
 
-    def _branches(self) -> Iterable[Node]:
-        return self.target.nodes.values() if isinstance(self.target, Fan) else ()
+    def remembering(self) -> Remembering:
+        """The agents and swarms that remember, by their paths below this node."""
+        if not isinstance(self.target, Definition):
+            return remembering_in(self.branches)
+        return {(): self.target} if self.remember else getattr(self.target, "remembering", {})
+
+
+def remembering_in(nodes: Mapping[str, Node]) -> Remembering:
+    return {
+        (name, *path): each
+        for name, node in nodes.items()
+        for path, each in node.remembering().items()
+    }
 
 
 class Fan:
-    """A node of concurrent branches. With `on_error="collect"`, a failed one gives its error."""
+    """A node of concurrent branches. With `on_error="collect"`, a failed one gives its error.
+
+    Attributes:
+        width: The most branches that it runs.
+    """
 
     def __init__(
         self, nodes: Mapping[str, NodeLike], max_concurrency: int, on_error: OnError
@@ -156,6 +165,7 @@ class Fan:
         self.nodes: Mapping[str, Node] = {name: Node.of(node) for name, node in nodes.items()}
         self.max_concurrency = max_concurrency
         self.on_error = on_error
+        self.width = len(self.nodes)
         self.depth = max(node.depth for node in self.nodes.values())
 
 
@@ -192,4 +202,4 @@ class Map(Fan):
         self.node = self.nodes["item"]
         if self.node.remembering():
             raise UsageError("The items of a Map run at once, so no node in one can remember.")
-        self.max_items = max_items
+        self.max_items = self.width = max_items

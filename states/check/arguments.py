@@ -29,12 +29,12 @@ def takes(use: Member, path: Path) -> bool:
 
 def needs_on(use: Member, path: Path) -> list[Need]:
     """The needs that cover all of `path`."""
-    return [need for need in use.policy.needs if is_under(path, need.path)] if use.policy else []
+    return [need for need in use.needs if is_under(path, need.path)]
 
 
 def parts_of(use: Member) -> list[Path]:
     """A tool's arguments. One that has a need on a field is split into its fields."""
-    root, paths = _schema(use), [need.path for need in use.policy.needs] if use.policy else []
+    root, paths = _schema(use), [need.path for need in use.needs]
 
     def split(schemas: list[Schema], at: Path) -> Iterator[Path]:
         deeper = [path for path in paths if path != at and is_under(path, at)]
@@ -87,14 +87,14 @@ def example(
     Examples with different numbers differ in every part that is not under one of `same`. They take
     little of any total, but for `amounts`.
     """
-    root, policy = _schema(use), use.policy
+    root = _schema(use)
 
     def number_at(at: Path) -> int:
         return 1 if any(is_under(at, each) for each in same) else number
 
-    totals = policy.totals if policy else ()
-    amounts = {**{e.path: min(ONE, e.limit / 10) * number_at(e.path) for e in totals}, **amounts}
-    wanted = [*paths, *amounts, *(p for key in (policy.keys if policy else ()) for p in key.paths)]
+    little = {each.path: min(ONE, each.limit / 10) * number_at(each.path) for each in use.totals}
+    amounts = {**little, **amounts}
+    wanted = [*paths, *amounts, *(path for key in use.keys for path in key.paths)]
 
     def make(schema: Schema, at: Path, depth: int) -> Any:
         schema = _branches(root, schema)[0]

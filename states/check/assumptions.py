@@ -27,6 +27,7 @@ def assumptions(
     of_sources: Iterable[str],
     bound: Bound,
     max_input_tokens: int | None,
+    accounts: Sequence[Account],
 ) -> tuple[str, ...]:
     return (
         *of_sources,
@@ -38,6 +39,7 @@ def assumptions(
         *(_of_bound(bound, max_input_tokens) if index.agents else ()),
         *([_NO_OTHER_WAITS] if bound.seconds else ()),
         *_of_judges(index),
+        *_of_accounts(accounts),
     )
 
 
@@ -46,9 +48,7 @@ def _of_claims(index: Index, proved: Proved, bound: Bound) -> Iterator[str]:
     if not (counting or bound.totals):
         return
     counted = frozenset[Code]().union(*counting)
-    names = listed(
-        use.name for use in index.uses if use.code in counted or (use.policy and use.policy.totals)
-    )
+    names = listed(use.name for use in index.uses if use.code in counted or use.totals)
     yield f"A call of {names} that raises ToolRetry has had no effect."
     yield (
         f"A call of {names} that is in doubt counts once. Its repeat, under the same idempotency "
@@ -192,7 +192,7 @@ def _of_bound(bound: Bound, max_input_tokens: int | None) -> Iterator[str]:
         yield "Providers keep to the output cap, and bill no more input than was reserved."
 
 
-def about_accounts(accounts: Sequence[Account]) -> Iterator[str]:
+def _of_accounts(accounts: Sequence[Account]) -> Iterator[str]:
     for name in dict.fromkeys(each.name for each in accounts if each.per):
         yield (
             f"The account {name!r} does not renew during a prompt. If it does, the prompt can "

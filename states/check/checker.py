@@ -10,7 +10,7 @@ from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig, require_cou
 from haltwise.budgets.errors import UsageError
 from haltwise.states.agent import Agent
 from haltwise.states.check.arguments import arguments_in
-from haltwise.states.check.assumptions import about_accounts, assumptions
+from haltwise.states.check.assumptions import assumptions
 from haltwise.states.check.bound import bound_of
 from haltwise.states.check.data import totals_in
 from haltwise.states.check.findings import Inspector
@@ -69,10 +69,7 @@ def report_on(
         tuple(findings),
         bound,
         tuple(rule for rule, _ in proved),
-        (
-            *assumptions(index, proved, prover.assumed, bound, max_input_tokens),
-            *about_accounts(accounts),
-        ),
+        assumptions(index, proved, prover.assumed, bound, max_input_tokens, accounts),
         arguments_in(index),
         accounts,
         tuple(dict.fromkeys(f"{tool}({key.label})" for tool, key in catalog.store_keys)),

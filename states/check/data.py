@@ -116,9 +116,8 @@ class BreachFinder:
 
     def _approved(self) -> Iterator[Breach]:
         for use in self._uses:
-            needs = use.policy.needs if use.policy else ()
             asks = use.tool and use.tool.requires_approval
-            if asks is True or any(need.source.alternatives == (HUMAN,) for need in needs):
+            if asks is True or any(need.source.alternatives == (HUMAN,) for need in use.needs):
                 continue
             why = f"{use.name} has no requires_approval=True"
             if asks is USER:
@@ -143,7 +142,7 @@ def totals_in(index: Index) -> dict[str, Decimal | None]:
     """Each `max_total`. Tools with one name are taken together, and have None if one has none."""
     found: dict[str, Decimal | None] = {}
     for use in index.uses:
-        for total in use.policy.totals if use.policy else ():
+        for total in use.totals:
             alike = [each for each in index.catalog.named(use.name) if takes(each, total.path)]
             most = None
             if all(_limit(each, total.path) is not None for each in alike):
@@ -155,13 +154,11 @@ def totals_in(index: Index) -> dict[str, Decimal | None]:
 
 def _keys_within(use: Member, per: Sequence[Path]) -> list[Key]:
     """The keys that two calls must have in common, if they have the same values of `per`."""
-    keys = use.policy.keys if use.policy else ()
-    return [k for k in keys if all(any(is_under(p, each) for each in per) for p in k.paths)]
+    return [k for k in use.keys if all(any(is_under(p, each) for each in per) for p in k.paths)]
 
 
 def _limit(use: Member, path: Path) -> Decimal | None:
-    totals = use.policy.totals if use.policy else ()
-    return next((each.limit for each in totals if each.path == path), None)
+    return next((each.limit for each in use.totals if each.path == path), None)
 
 
 def _separate_totals(

@@ -22,7 +22,7 @@ _HARMLESS = ("allowed", "reason")
 
 def asks_human(tool: Tool) -> bool:
     needs = tool.policy.needs if tool.policy else ()
-    return bool(tool.requires_approval) or any(HUMAN in need.source.alternatives for need in needs)
+    return bool(tool.requires_approval) or any(need.human_may_waive for need in needs)
 
 
 def denied_before_start(tool: Tool) -> bool:

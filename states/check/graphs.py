@@ -161,8 +161,7 @@ class FanFlow(Flow):
 
     def __init__(self, fan: Fan, flows: Flows) -> None:
         super().__init__("", ("opening",))
-        self.fan = fan
-        self.width = fan.max_items if isinstance(fan, Map) else len(fan.nodes)
+        self.fan, self.width = fan, fan.width
         self.children = [
             flows.child(None if isinstance(fan, Map) else name, node)
             for name, node in fan.nodes.items()

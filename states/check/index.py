@@ -71,11 +71,9 @@ class Index:
     def __init__(self, target: Definition) -> None:
         self.target, self.catalog, self.agents = target, Catalog.of(target), all_agents(target)
         self.uses, self.tools = self.catalog.members, self.catalog.tools
+        self.uses_of = self.catalog.uses_of
         self.nodes = [named for each in target.reach for named in own_nodes(each)]
         self.starts_afresh = isinstance(target, Graph) and not target.remembering
-
-    def uses_of(self, codes: frozenset[Code]) -> list[Member]:
-        return self.catalog.running(codes)
 
     def family(self, source: ToolRef, agent: Any) -> frozenset[Code]:
         """Those whose calls the engine reads, where a policy of `agent` names this source."""

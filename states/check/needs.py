@@ -31,7 +31,7 @@ def _unmet(
     index: Index, record: RecordOps, use: Member, earlier: frozenset[Code] | None
 ) -> Iterator[Finding]:
     """`earlier` is None for a tool that no run reaches, which has a finding of its own."""
-    for need in use.policy.needs if use.policy else ():
+    for need in use.needs:
         machine, subject = use.agent.name, f"{use.name}.{need.argument}"
         reads = (each for each in within(need.source) if isinstance(each, FromCalls))
         absent = listed(e.tool_name for e in reads if not index.family(e.tool, use.agent))

@@ -19,7 +19,7 @@ from haltwise.states.check.rules import Automaton, Rule, after_rows, in_turn
 from haltwise.states.check.search import counterexample
 from haltwise.states.check.survey import Survey
 from haltwise.states.check.trace import Trace, TraceStep
-from haltwise.states.nodes import Map, Node, Parallel
+from haltwise.states.nodes import Fan, Map, Node, Parallel
 
 _MAY_HAVE_HAPPENED = ("ok", "failed", "blocked", "denied", "unknown")
 _IN_DOUBT = "a call in doubt turns out to have had no effect, or a later one is its repeat"
@@ -150,10 +150,7 @@ class Prover:
 
 def _is_crowded(target: object) -> bool:
     """Whether it is a fan with several places, and more branches than that."""
-    if not isinstance(target, Map | Parallel):
-        return False
-    width = target.max_items if isinstance(target, Map) else len(target.nodes)
-    return 1 < target.max_concurrency < width
+    return isinstance(target, Fan) and 1 < target.max_concurrency < target.width
 
 
 def _returns_to_a_failure(steps: Sequence[TraceStep]) -> bool:

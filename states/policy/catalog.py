@@ -18,8 +18,8 @@ from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
 from haltwise.states.hints import layers
 from haltwise.states.names import suggest
-from haltwise.states.nodes import Map, Node, Parallel
-from haltwise.states.policy.policy import Key, Policy
+from haltwise.states.nodes import Map, Node
+from haltwise.states.policy.policy import Key, Need, Policy, Total
 from haltwise.states.policy.sources import FromCalls, ToolRef
 from haltwise.states.tool import FunctionTool, Tool, tool_name
 
@@ -42,6 +42,18 @@ class Member(NamedTuple):
     @property
     def policy(self) -> Policy | None:
         return self.tool.policy if self.tool else None
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return self.policy.needs if self.policy else ()
+
+    @property
+    def keys(self) -> tuple[Key, ...]:
+        return self.policy.keys if self.policy else ()
+
+    @property
+    def totals(self) -> tuple[Total, ...]:
+        return self.policy.totals if self.policy else ()
 
     def __str__(self) -> str:
         return f"{self.agent.name}.{self.name}" if self.agent else f"the node {self.name}"
@@ -122,11 +134,8 @@ class Catalog:
         """The items of a `Map` go by the name of the `Map`."""
         if node.function:
             self.members.append(Member(None, name, node))
-        elif isinstance(node.target, Map):
-            self._add_node(name, node.target.node)
-        elif isinstance(node.target, Parallel):
-            for branch, inner in node.target.nodes.items():
-                self._add_node(branch, inner)
+        for branch, inner in node.branches.items():
+            self._add_node(name if isinstance(node.target, Map) else branch, inner)
 
     def family(self, named: ToolRef, near: Any = None) -> Family:
         """A name means the tool of the agent `near`, if that has one."""
@@ -153,7 +162,7 @@ class Catalog:
     def named(self, *names: str) -> list[Member]:
         return self._among(self._by_name, names)
 
-    def running(self, codes: Iterable[Tool | Node]) -> list[Member]:
+    def uses_of(self, codes: Iterable[Tool | Node]) -> list[Member]:
         """Each use of these tools and nodes."""
         return self._among(self._by_code, codes)
 
