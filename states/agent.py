@@ -257,6 +257,7 @@ class Agent(Definition, Generic[OutputT]):
 
     if TYPE_CHECKING:
         # The output is the agent's type, any state's, or what a row sends to DONE.
+        # `states` and `table` have no defaults here, since pyright would add Unknown for them.
         @overload
         def __init__(
             self: Agent[str],

@@ -101,15 +101,13 @@ class Walks:
     ) -> dict[int, Weights]:
         """The most that going round in each component can add."""
         rounds: dict[tuple[int, Hashable, float], Weights] = {}
-        counter: tuple[Hashable, float]
         for source, to, label, capped in self._inner:
-            if stretch and capped:
-                counter, each = capped, plus(weights.get(label, zero), stretch[to])
-            elif not stretch and label in weights:
-                counter, each = (None, math.inf), weights[label]
-            else:
-                continue
-            key = (self._part[source], *counter)
+            if stretch and not capped:
+                continue  # The stretches have it.
+            counter, cap = capped or (None, math.inf)
+            each = weights.get(label, zero)
+            each = plus(each, stretch[to]) if stretch else each
+            key = (self._part[source], counter, cap)
             rounds[key] = larger(rounds.get(key, zero), each)
         loops: dict[int, Weights] = {}
         for (number, _, cap), each in rounds.items():

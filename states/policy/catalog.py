@@ -254,7 +254,8 @@ def layers_of(code: Any) -> list[Any]:
 def _identity(layer: Any) -> int | None:
     """The same for layers that are equal. None for one that has its own idea of equality."""
     layer = layer.__func__ if isinstance(layer, MethodType) else layer
-    return id(layer) if type(layer).__eq__ is object.__eq__ else None
+    equals: object = type(layer).__eq__
+    return id(layer) if equals is object.__eq__ else None
 
 
 def _code(code: Any) -> object:
