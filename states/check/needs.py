@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from haltwise.states.check.findings import listed
-from haltwise.states.check.flow import EXITS, Flow, Location, Move
-from haltwise.states.check.index import Code, Index, name_in_rule, returns_nothing
-from haltwise.states.check.record import RecordOps
+from haltwise.states.check.flow import EXITS, Flow, Location
+from haltwise.states.check.index import Index, name_in_rule, returns_nothing
+from haltwise.states.check.record import Prerequisite, RecordOps
 from haltwise.states.check.report import Finding
+from haltwise.states.check.rules import Seen
 from haltwise.states.check.survey import Survey
 from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.sources import FromCalls, within
@@ -20,24 +22,20 @@ Place = tuple[Flow, Location]
 def policy_findings(
     index: Index, record: RecordOps, root: Flow, survey: Survey
 ) -> Iterator[Finding]:
-    returned = _returned_before(record, root, survey) if any(record.waits.values()) else {}
+    unmet = _never_met(record, root, survey) if any(record.waits.values()) else {}
     for use in index.uses:
         if use.policy:
-            yield from _unmet(index, record, use, returned.get(use))
+            yield from _unmet(index, use, unmet.get(use, []))
             yield from _copies(index, use)
 
 
-def _unmet(
-    index: Index, record: RecordOps, use: Member, earlier: frozenset[Code] | None
-) -> Iterator[Finding]:
-    """`earlier` is None for a tool that no run reaches, which has a finding of its own."""
+def _unmet(index: Index, use: Member, never_met: list[Prerequisite]) -> Iterator[Finding]:
     for need in use.needs:
         machine, subject = use.agent.name, f"{use.name}.{need.argument}"
         reads = (each for each in within(need.source) if isinstance(each, FromCalls))
         absent = listed(e.tool_name for e in reads if not index.family(e.tool, use.agent))
         why = f"{index.target.name} has no tool made from {absent}"
-        waits = (wait for wait in record.waits[use] if wait.need is need)
-        unmet = [w.condition for w in waits if earlier is not None and not w.condition & earlier]
+        unmet = [wait.condition for wait in never_met if wait.need is need]
         if not unmet:
             if absent:
                 message = f"A source of {subject} never gives a value: {why}."
@@ -59,52 +57,56 @@ def _copies(index: Index, use: Member) -> Iterator[Finding]:
         yield Finding("policy_left_out", "warning", use.agent.name, use.name, message)
 
 
-def _returned_before(
-    record: RecordOps, root: Flow, survey: Survey
-) -> dict[Member, frozenset[Code]]:
-    """For each tool, the sources that may have returned when it is called.
+def _never_met(record: RecordOps, root: Flow, survey: Survey) -> dict[Member, list[Prerequisite]]:
+    """The conditions of each tool that no run meets before it calls that tool.
 
-    It joins all ways to a location, and all callers of a child, so it can only find too many.
+    It joins all ways to a location, and all callers of a child, so it can only find too few. A tool
+    that no run reaches has a finding of its own, and is left out.
     """
-    sources = frozenset[Code]().union(*(w.condition for e in record.waits.values() for w in e))
-    known: dict[Place, frozenset[Code]] = {}
+    # A set of conditions is an int, with a bit for each, since every location keeps one.
+    conditions = {wait.condition for waits in record.waits.values() for wait in waits}
+    bits = {condition: 1 << at for at, condition in enumerate(conditions)}
+    meets: dict[Seen, int] = defaultdict(int)
+    for condition, bit in bits.items():
+        for code in filterfalse(returns_nothing, condition):
+            meets[Seen("end", code, "ok")] |= bit
+    known: dict[Place, int] = {}
     todo: deque[Place] = deque()
     waiting: set[Place] = set()
     callers: dict[Flow, dict[Place, None]] = {}
-    found: dict[Member, frozenset[Code]] = {}
+    found: dict[Member, list[Prerequisite]] = {}
 
-    def come(place: Place, returned: frozenset[Code]) -> None:
-        if place not in known or not returned <= known[place]:
-            known[place] = returned | known.get(place, returned)
+    def come(place: Place, met: int) -> None:
+        if (joined := met | known.get(place, 0)) != known.get(place):
+            known[place] = joined
             if place not in waiting:
                 waiting.add(place)
                 todo.append(place)
 
-    def gives(move: Move) -> Iterator[Code]:
-        ended = (seen.subject for seen in move.seen if (seen.kind, seen.detail) == ("end", "ok"))
-        return (code for code in ended if code in sources and not returns_nothing(code))
-
-    come((root, root.start), frozenset())
+    come((root, root.start), 0)
     while todo:
         flow, at = place = todo.popleft()
         waiting.remove(place)
-        returned, can_start, reach = known[place], True, survey.reach(flow)
+        met, unmet, reach = known[place], [], survey.reach(flow)
         if at[0] == "tool":
             use = at[1].use(at[-1])
-            found[use] = returned | found.get(use, returned)
-            can_start = all(wait.condition & returned for wait in record.waits.get(use, ()))
+            unmet = [wait for wait in record.waits.get(use, ()) if not met & bits[wait.condition]]
+            found[use] = [wait for wait in found.get(use, unmet) if wait in unmet]
         elif at[0] == "exit":
             for caller, to in callers.get(flow, ()):
-                come((caller, (*to, at)), returned)
+                come((caller, (*to, at)), met)
         for move in flow.moves(at):
-            if move not in reach.moves or (move.seen and not can_start):
+            if move not in reach.moves or (move.seen and unmet):
                 continue
             if not move.child:
-                come((flow, move.to), returned.union(gives(move)) if move.seen else returned)
+                after = met
+                for seen in move.seen:
+                    after |= meets.get(seen, 0)
+                come((flow, move.to), after)
                 continue
             inner = move.child.flow
             callers.setdefault(inner, {})[flow, move.to] = None
-            come((inner, inner.start), returned)
+            come((inner, inner.start), met)
             for how in EXITS:
                 if (inner, how) in known:
                     come((flow, (*move.to, how)), known[inner, how])
