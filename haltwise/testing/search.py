@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from random import Random
 from typing import Any, Unpack
 
@@ -34,6 +36,9 @@ _MORE_TURNS = 5
 
 _SIMPLEST = 6
 
+_OBJECTS_A_RUN = 30_000
+"""Few runs hold more, so that the garbage collector seldom starts in the middle of one."""
+
 
 def fuzz(
     target: Agent[Any] | Graph | Swarm,
@@ -58,9 +63,12 @@ def fuzz(
     require_count("seed", seed, 0, optional=False)
     subject = Subject(target, options)
     search = _Search(subject, runs, seed)
-    failure = search.generate(runs) if script is None else search.follow(script)
-    if failure is None and must_finish:
-        failure = search.find_loop() or (search.find_callback_error() if script is None else None)
+    with _fewer_collections():
+        failure = search.generate(runs) if script is None else search.follow(script)
+        if failure is None and must_finish:
+            failure = search.find_loop()
+    if failure is None and must_finish and script is None:
+        failure = search.find_callback_error()
     untaken = tuple(f"{each.name}: {row!r}" for each, row in search.untaken())
     endings = dict(search.endings.most_common())
     idle = tuple(name for name in subject.watched if name not in search.started)
@@ -128,18 +136,25 @@ class _Search:
         return self._random.choice(self._pools[strategy])
 
     def generate(self, runs: int) -> Failure | None:
-        for number in range(runs):
-            waypoints = self._with_rows_untaken() if number % 4 == 1 else []
-            waypoint = min(waypoints or self._visits, key=self._visits.__getitem__, default=None)
-            way = self._ways[waypoint] if waypoint and number % 2 else []
-            if number % 4 > 1 and self._footholds:
-                ways = self._random.choice(list(self._footholds.values()))
-                way = min(self._random.choices(ways, k=3), key=len)
-            simulation, broken = self._explore(self._subject, way, cooperative=False)
-            self._note(simulation, way)
-            if broken:
-                return _failure(*self._follow(self._shrunk(simulation.steps, broken)), broken)
-        return None
+        failures = (self._go_on_from(self._way_for(number)) for number in range(runs))
+        return next(filter(None, failures), None)
+
+    def _way_for(self, number: int) -> list[Step]:
+        """The steps of an earlier run that this one begins with, if any."""
+        if number % 4 > 1 and self._footholds:
+            ways = self._random.choice(list(self._footholds.values()))
+            return min(self._random.choices(ways, k=3), key=len)
+        if number % 2 == 0 or not self._ways:
+            return []
+        waypoints = self._with_rows_untaken() if number % 4 == 1 else []
+        return self._ways[min(waypoints or self._visits, key=self._visits.__getitem__)]
+
+    def _go_on_from(self, way: list[Step]) -> Failure | None:
+        simulation, broken = self._explore(self._subject, way, cooperative=False)
+        self._note(simulation, way)
+        if broken is None:
+            return None
+        return _failure(*self._follow(self._shrunk(simulation.steps, broken)), broken)
 
     def untaken(self) -> list[tuple[Definition, Row]]:
         return [
@@ -254,9 +269,25 @@ class _Search:
         return Failure(FINISHES, message, transcript(probe.lines), tuple(steps))
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Leave it to `_attempt` to collect each run, once that is garbage.
+
+    A run is full of cycles. If it is alive at a collection it counts as old, and old garbage
+    brings on collections of the whole heap.
+    """
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _OBJECTS_A_RUN), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
 def _attempt(
     subject: Subject, play: Callable[[Simulation], None]
 ) -> tuple[Simulation, Broken | None]:
+    gc.collect(0)
     simulation = Simulation(subject)
     try:
         play(simulation)
