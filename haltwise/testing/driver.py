@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Coroutine
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from anyio.from_thread import start_blocking_portal
 
@@ -12,6 +12,8 @@ from haltwise.engine.effects import AskStore, Cut, Effect, Outcome, Raised, Retu
 from haltwise.engine.events import Event
 from haltwise.engine.interrupts import Paused
 from haltwise.engine.run import Run
+
+T = TypeVar("T")
 
 
 class Driver(ABC):
@@ -50,7 +52,7 @@ class Driver(ABC):
                     self.under_way[effect] = self.now
                     self.began(effect)
             for ask in asks:
-                self.run.feed(ask, at_once(ask.bind()()), at=self.now)
+                self.run.feed(ask, Returned(at_once(ask.bind()())), at=self.now)
             if asks:
                 continue
             if not (ending := self.next_to_end()):
@@ -68,12 +70,12 @@ class Driver(ABC):
     def began(self, effect: Effect) -> None: ...
 
 
-def at_once(call: Coroutine[Any, Any, Any]) -> Returned:
+def at_once(call: Coroutine[Any, Any, T]) -> T:
     """The kit's stores and models never wait, so their calls need no event loop."""
     try:
         call.send(None)
     except StopIteration as ended:
-        return Returned(ended.value)
+        return cast(T, ended.value)
     raise AssertionError("A store or model in memory waited.")
 
 

@@ -1,18 +1,20 @@
-"""The provider in a simulation: it delivers a step's reply, and bills for it."""
+"""The provider in a simulation: it delivers a step's reply, and bills the accounts for it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from haltwise.budgets.config import DEFAULT_OUTPUT_CAP
 from haltwise.budgets.usage import TokenUsage
-from haltwise.engine.driver.accounts import metered
+from haltwise.engine.checkpointer import MemoryCheckpointer
+from haltwise.engine.driver.accounts import metered, reserve_during
 from haltwise.engine.effects import CallModel, Outcome, Raised, Returned
+from haltwise.providers.errors import LLMError
 from haltwise.providers.items import AssistantMessage
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
 from haltwise.providers.tokens import MESSAGE_ALLOWANCE, family_for, message_bound, preamble_bound
-from haltwise.testing.driver import at_once, on_own_loop
+from haltwise.testing.driver import at_once
 from haltwise.testing.scripted import ScriptedLLM
 from haltwise.testing.stand_in import StandIn
 
@@ -33,6 +35,14 @@ class SaysOk(StandIn):
         return LLMResponse("OK.", usage=TokenUsage(1, 1))
 
 
+class Store(MemoryCheckpointer):
+    """A simulation's store. It settles at once, so that a request needs no event loop."""
+
+    def settle_soon(self, holder: str, amounts: Sequence[int]) -> bool:
+        at_once(self.settle(holder, amounts))
+        return True
+
+
 def input_tokens(effect: CallModel, modes: Collection[str]) -> int:
     request, family = effect.request, family_for(effect.llm, effect.request)
     memo = getattr(request.messages, "memo", {})  # So that a long run is read only once.
@@ -44,12 +54,12 @@ def input_tokens(effect: CallModel, modes: Collection[str]) -> int:
 
 
 def deliver(
-    effect: CallModel, said: LLMResponse | Exception, tokens_in: int, modes: Collection[str]
+    effect: CallModel, said: LLMResponse | LLMError, tokens_in: int, modes: Collection[str]
 ) -> Outcome:
     """The request reserves on its accounts only now, so that none has to wait for another."""
 
     async def send(request: LLMRequest) -> LLMResponse:
-        if isinstance(said, Exception):
+        if isinstance(said, LLMError):
             raise said
         if effect.stream:
             effect.on_text(said.text)
@@ -59,7 +69,15 @@ def deliver(
         usage = None if "gets no usage" in modes else TokenUsage(tokens_in, output)
         return replace(said, usage=usage)
 
-    if effect.frame.scope.accounts:
-        ended = on_own_loop(metered(effect, send))
-        return ended.value if isinstance(ended, Returned) else ended
-    return Raised(said) if isinstance(said, Exception) else at_once(send(effect.request))
+    try:
+        if not effect.frame.scope.accounts:
+            return Returned(at_once(send(effect.request)))
+        at_once(reserve_during(effect, _admit))
+        return at_once(metered(effect, send))
+    except LLMError as error:
+        return Raised(error)
+
+
+async def _admit() -> bool:
+    """There is no journal to write to the store first."""
+    return True

@@ -11,7 +11,6 @@ from itertools import count
 from typing import Any
 
 from haltwise.budgets.errors import UsageError, describe
-from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.effects import (
     CallModel,
     Cut,
@@ -42,7 +41,7 @@ from haltwise.testing.driver import Driver, on_own_loop
 from haltwise.testing.memory import is_useful
 from haltwise.testing.oracle import Oracle
 from haltwise.testing.pauses import confirm, decide, interrupt_for, supersede
-from haltwise.testing.provider import SaysOk, deliver, input_tokens
+from haltwise.testing.provider import SaysOk, Store, deliver, input_tokens
 from haltwise.testing.results import require_same
 from haltwise.testing.stand_in import block_real_models
 from haltwise.testing.steps import (
@@ -79,7 +78,7 @@ class Simulation(Driver):
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._context = subject.new_context()
-        self._store = MemoryCheckpointer()
+        self._store = Store()
         self._modes: set[str] = set()
         self._input: dict[Effect, int] = {}
         self._lost: dict[str, RunCode] = {}
