@@ -17,7 +17,7 @@ from typing import Any
 
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult
 from haltwise.providers.llm import Schema
-from haltwise.testing.dice import Dice
+from haltwise.testing.dice import Dice, T
 
 Json = Mapping[str, Any]
 Record = tuple[tuple[str, Any], ...]
@@ -54,14 +54,15 @@ def is_useful(result: Message) -> bool:
     return result.text.lower() not in ("", "null", "none", "false", "[]", "{}")
 
 
-def _records_in_text(text: str) -> Iterator[Record]:
+@lru_cache(maxsize=1024)
+def _records_in_text(text: str) -> tuple[Record, ...]:
     try:
-        yield from records_in(json.loads(text))
+        return tuple(records_in(json.loads(text)))
     except (ValueError, RecursionError):
         words = _WORD.findall(text)[:_MOST]
         # Ids, amounts and addresses are what a call is made of.
         telling = [word for word in words if not word.isalpha()]
-        yield tuple(("", word) for word in telling or dict.fromkeys([text[:_MOST], *words]))
+        return (tuple(("", word) for word in telling or dict.fromkeys([text[:_MOST], *words])),)
 
 
 class Memory:
@@ -131,9 +132,9 @@ class Memory:
             return fresh
         pile = dice.one_of(piles)
         names = _words(*schema.get("properties", ()), *chain(*wants.values()))
-        scores = [len(names & _words(*map(_label, each))) for each in pile]
+        scores = [len(names & _labels(each)) for each in pile]
         least = dice.one_of((max(scores), max(scores), min(1, max(scores)), 0))
-        record = dice.one_of([e for e, score in zip(pile, scores, strict=True) if score >= least])
+        record = dice.one_of(_at_least(least, pile, scores))
         unused = list(record)
 
         def fill(fresh: Any, part: Any, name: str) -> Any:
@@ -174,9 +175,9 @@ class Memory:
         # Now and then it mixes records up, as with one order's id and another's total.
         for fields in (anywhere, record) if dice.chance(25) else (record, anywhere):
             fitting = [each for each in fields if _fitted(each[1], schema) is not None]
-            best = max((len(names & _words(_label(each))) for each in fitting), default=0)
-            apt = [each for each in fitting if len(names & _words(_label(each))) == best]
             if fitting:
+                scores = [len(names & _labels((each,))) for each in fitting]
+                apt = _at_least(max(scores), fitting, scores)
                 # A record's values are often in the order of a tool's arguments.
                 field = dice.one_of(dice.one_of((apt[:1], apt[:1], apt, apt, fitting)))
                 fields.remove(field)
@@ -194,10 +195,14 @@ class Memory:
         return value
 
 
-def _label(field: tuple[str, Any]) -> str:
-    """Words that an argument which takes this field may have in its name."""
-    name, value = field
-    return f"{name} email" if "@" in str(value) else name
+def _at_least(least: int, options: Sequence[T], scores: Sequence[int]) -> list[T]:
+    return [each for each, score in zip(options, scores, strict=True) if score >= least]
+
+
+@lru_cache(maxsize=1024)
+def _labels(record: Record) -> frozenset[str]:
+    """Words that an argument which takes one of these fields may have in its name."""
+    return _words(*(f"{name} email" if "@" in str(value) else name for name, value in record))
 
 
 @lru_cache(maxsize=1024)

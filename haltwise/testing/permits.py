@@ -299,6 +299,8 @@ def as_json(value: Any) -> Any:
 
 def comparable(value: Any) -> Any:
     """As JSON, with nothing masked or left out, and one spelling for each number and instant."""
+    if value is None or type(value) is int or (type(value) is str and not _INSTANT.match(value)):
+        return value
     value = _revealed(value.root if isinstance(value, RootModel) else value)
     if isinstance(value, BaseModel):
         value = dict(_stated(value))

@@ -150,7 +150,7 @@ class Simulation(Driver):
         the last. Steps that run real code are not played twice.
         """
         if self.stored:
-            require_same(RESUMING, self.results[-1], self._reload().result)
+            require_same(RESUMING, self.results[-1], self._load(self.run.dump()).result)
         if "is streamed" in self._modes and all(step.does != "runs" for step in self.steps):
             plain = Simulation(self._subject)
             plain.play(step for step in self.steps if step.does != "is streamed")
@@ -252,20 +252,21 @@ class Simulation(Driver):
     def _crash(self) -> None:
         for effect in self.under_way:
             self._ended(effect, Cut.LOST)
-        self.drive(self._reload())
+        self.drive(self._load(self.run.dump()))
         self._oracle.crashed()
         self.run.recover()
 
     def _retry(self) -> None:
-        plan = retry(Thread(self.run.dump().splitlines()).prompts[-1])
-        self.drive(self._reload("".join(f"{encode(each)}\n" for each in plan.records)))
+        dump = self.run.dump()
+        plan = retry(Thread(dump.splitlines()).prompts[-1])
+        self.drive(self._load(dump + "".join(f"{encode(each)}\n" for each in plan.records)))
         self.ended = False
         self._oracle.retried()
         self.run.retry(plan.finished)
 
-    def _reload(self, more: str = "") -> Run[Any]:
+    def _load(self, dump: str) -> Run[Any]:
         try:
-            return Run.load(self._subject.target, self.run.dump() + more, **self._options())
+            return Run.load(self._subject.target, dump, **self._options())
         except Exception as error:
             message = f"The run cannot be loaded from its own journal: {describe(error)}"
             raise Broken(RESUMING, message) from error

@@ -186,7 +186,7 @@ class Subject:
             return self.values.text
         if id(effect.callback) not in self._made:
             made = self.of_type(effect.returns, what)
-            paths = [path for source in self.reads(effect.name) for path in _paths(source)]
+            paths = [path for source in self.reads.get(effect.name, ()) for path in _paths(source)]
             shaped = self.values.with_fields(paths, effect.returns)
             self._made[id(effect.callback)] = (
                 effect.callback,
@@ -238,7 +238,7 @@ class Subject:
     def involved(self) -> set[str]:
         """Those, and the names of the tools that their values may come from."""
         origins = (each for rule in self._rules for each in rule.origins)
-        sources = (tool.name for tool in self._catalog.tools if any(self.reads(tool.name)))
+        sources = (tool.name for tool in self._catalog.tools if tool.name in self.reads)
         return {*self.watched, *sources, *(e.name for e in origins if isinstance(e, Member))}
 
     @cached_property
@@ -252,13 +252,15 @@ class Subject:
     def new_audit(self) -> Audit | None:
         return Audit(self.target, self._rules) if self.watched or self._rules else None
 
-    def reads(self, name: str) -> Iterator[FromCalls]:
-        """The sources that read the calls of this tool or node."""
-        for agent, _, code in self._catalog.members:
-            policy = getattr(code, "policy", None)
-            for source in policy.reads if policy else ():
-                if name in self._catalog.family(source.tool, agent).names:
-                    yield source
+    @cached_property
+    def reads(self) -> dict[str, list[FromCalls]]:
+        """By name of a tool or node: the sources that read its calls."""
+        found: dict[str, list[FromCalls]] = {}
+        for member in self._catalog.members:
+            for source in member.policy.reads if member.policy else ():
+                for name in self._catalog.family(source.tool, member.agent).names:
+                    found.setdefault(name, []).append(source)
+        return found
 
     # Limits.
 

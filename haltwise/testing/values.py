@@ -185,6 +185,8 @@ def typed(value: Any, kind: Any) -> Any:
 
 def quotable(value: Any, kind: Any) -> Any:
     """The inverse of `typed`, where it has one."""
+    if type(value) is str:
+        return value
     with suppress(ValueError, TypeError):
         data = to_jsonable_python(value, by_alias=True)
         if type(back := typed(data, kind)) is type(value) and back == value:

@@ -23,6 +23,7 @@ from haltwise.providers.errors import ErrorKind
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMRequest, Schema
 from haltwise.states.agent import Agent
+from haltwise.states.contents import all_tools
 from haltwise.states.guardrail import Verdict
 from haltwise.states.policy.sources import FromCalls, Source
 from haltwise.states.policy.values import Path
@@ -55,6 +56,7 @@ _BAD_ASIDES: tuple[tuple[str, Any], ...] = (
     ("refuses", None),
     ("fails", "server"),
 )
+_DRAWN = {"starts": "The prompt", "call": "A call to {}"}
 _TRIES = 20
 """How many answers a judge's model may draw, for one that its `verdict` allows."""
 
@@ -154,8 +156,7 @@ class World:
             0 if cooperative else dice.one_of(_RATES) for _ in range(3)
         )
         habit = "helpful" if cooperative else dice.one_of(HABITS)
-        tools = [tool for agent in subject.agents for tool in agent.plan.tools.values()]
-        unlisted = [tool.shape.schema for tool in tools]
+        unlisted = [tool.shape.schema for tool in all_tools(subject.target)]
         memory = Memory(dice, subject.seen)
         self._model = Model(
             dice, habit, mischief, memory, self._arguments, self._answer, unlisted, subject.involved
@@ -273,13 +274,12 @@ class World:
 
     def _generated(self, effect: RunCode, who: str) -> Step:
         """A `where` keeps no record unless some have values from earlier in the thread."""
-        strategy = self._subject.results_of(effect, f"The result of {who}")
-        step = self._drawn(who, "returns", strategy, effect.returns)
-        reads = self._subject.reads(effect.name)
+        value = self._draw(who, "returns", self._subject.results_of(effect, f"The result of {who}"))
+        reads = self._subject.reads.get(effect.name, ())
         if wants := _wants(each for source in reads for each in source.filters):
-            echoed = self._model.memory.echo(step.value, wants)
-            return replace(step, value=echoed) if is_a(effect.returns, echoed) else step
-        return step
+            echoed = self._model.memory.echo(value, wants)
+            value = echoed if is_a(effect.returns, echoed) else value
+        return Step(who, "returns", value)
 
     def _decide(self, ask: Interrupt, simulation: Simulation) -> Step:
         dice, subject, who = self._dice, self._subject, name_in_script(ask)
@@ -312,19 +312,20 @@ class World:
         arguments = to_jsonable_python(self._arguments(shape.schema))
         return None if attempt(shape.parse, to_json(arguments).decode()) is None else arguments
 
-    def _drawn(self, who: str, does: str, strategy: Strategy, kind: Any) -> Step:
+    def _draw(self, who: str, does: str, strategy: Strategy) -> Any:
         self.sources[who, does] = strategy
-        value = self._dice.draw(
-            strategy, "The prompt" if does == "starts" else f"The result of {who}"
-        )
+        return self._dice.draw(strategy, _DRAWN.get(does, "The result of {}").format(who))
+
+    def _drawn(self, who: str, does: str, strategy: Strategy, kind: Any) -> Step:
+        """The user's own examples and strategies give a `kind`, which a script quotes as JSON."""
+        value = self._draw(who, does, strategy)
         return Step(who, does, value if isinstance(value, Verdict) else quotable(value, kind))
 
     def _arguments(self, schema: Schema) -> Any:
         subject, name, tool = self._subject, schema.name, self._agent.plan.tools.get(schema.name)
         given = subject.given_arguments(tool)
         strategy = subject.of_schema(schema.schema) if given is None else given
-        self.sources[name, "call"] = strategy
-        fresh = self._dice.draw(strategy, f"A call to {name}")
+        fresh = self._draw(name, "call", strategy)
         if given is not None:
             return fresh
         needs = tool.policy.needs if tool and tool.policy else ()
