@@ -18,6 +18,7 @@ from typing import Any
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult
 from haltwise.providers.llm import Schema
 from haltwise.testing.dice import Dice, T
+from haltwise.testing.values import referred
 
 Json = Mapping[str, Any]
 Record = tuple[tuple[str, Any], ...]
@@ -141,8 +142,8 @@ class Memory:
             if not isinstance(part, Mapping):
                 return fresh
             if ref := part.get("$ref"):
-                part = schema.get("$defs", {}).get(ref.rpartition("/")[2], {})
-            if options := [each for each in part.get("anyOf", ()) if each.get("type") != "null"]:
+                return fill(fresh, referred(ref, schema), name)
+            if options := [each for each in part.get("anyOf", ()) if not _is_null(each)]:
                 return fill(fresh, options[0], name)
             if isinstance(fresh, dict):
                 fields = part.get("properties", {})
@@ -193,6 +194,10 @@ class Memory:
         if type(value) in (int, float):
             return self._dice.one_of((value + 1, value - 1, -value, value * 10))
         return value
+
+
+def _is_null(schema: Any) -> bool:
+    return isinstance(schema, Mapping) and schema.get("type") == "null"
 
 
 def _at_least(least: int, options: Sequence[T], scores: Sequence[int]) -> list[T]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import hypothesis
 from hypothesis import strategies as st
@@ -85,17 +87,11 @@ class Values:
     def of_schema(self, root: Json) -> Strategy:
         known: dict[str, Strategy] = {}
 
-        def follow(ref: str) -> Any:
-            found: Any = root
-            for name in ref.split("/")[1:]:
-                found = found[name]
-            return found
-
         def build(schema: Any) -> Strategy:
             if not isinstance(schema, Mapping):
                 return self.anything
             if ref := schema.get("$ref"):
-                return known.setdefault(ref, st.deferred(lambda: build(follow(ref))))
+                return known.setdefault(ref, st.deferred(lambda: build(referred(ref, root))))
             if "const" in schema or "enum" in schema:
                 return st.sampled_from(schema.get("enum") or [schema.get("const")])
             if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
@@ -120,10 +116,11 @@ class Values:
                 return st.tuples(*map(build, schema["prefixItems"])).map(list)
             case "array":
                 least = schema.get("minItems", 0)
+                most = min(schema.get("maxItems", math.inf), least + _ITEMS)
                 return st.lists(
                     build(schema.get("items")),
                     min_size=least,
-                    max_size=min(schema.get("maxItems", least + _ITEMS), least + _ITEMS),
+                    max_size=max(least, most),
                     unique_by=repr if schema.get("uniqueItems") else None,
                 )
             case "object" if "properties" in schema:
@@ -141,7 +138,8 @@ class Values:
         if schema.get("format") in _FORMATS:
             return _FORMATS[schema["format"]]
         if "pattern" in schema:
-            return st.from_regex(schema["pattern"], fullmatch=True)
+            with suppress(re.error):  # JSON Schema and pydantic have syntax that Python lacks.
+                return st.from_regex(re.compile(schema["pattern"]), fullmatch=True)
         least, most = schema.get("minLength", 0), schema.get("maxLength")
         return self.text.map(lambda text: text.ljust(least, "a")[:most])
 
@@ -150,13 +148,27 @@ class Values:
         high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
         low, high = max(low, min(high, 0) - 10**9), min(high, max(low, 0) + 10**9)
         if unit := schema.get("multipleOf", int(whole)):
-            counts = st.integers(math.ceil(low / unit), math.floor(high / unit))
-            free: Strategy = counts.map(lambda count: count * unit)
+            least, most = math.ceil(low / unit), math.floor(high / unit)
+            free: Strategy = st.integers(least, max(least, most)).map(lambda count: count * unit)
         else:
-            free = st.floats(float(low), float(high))
+            free = st.floats(float(low), float(max(low, high)))
         near = [int(n) if whole else n for n in (0, 1, *self._numbers) if low <= n <= high]
         barred = (schema.get("exclusiveMinimum"), schema.get("exclusiveMaximum"))
         return (st.sampled_from(near) | free if near else free).filter(lambda n: n not in barred)
+
+
+def referred(ref: str, root: Json) -> Any:
+    """The schema that a `$ref` points to. If that cannot be found, one that takes anything."""
+    document, _, pointer = unquote(ref).partition("#")
+    found: Any = root
+    try:
+        for step in pointer.split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if isinstance(found, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return {}
+    is_anchor = pointer[:1] not in ("", "/")
+    return {} if document or is_anchor else found
 
 
 def mostly(usual: Strategy, other: Strategy) -> Strategy:

@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import find, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, field_validator
 
@@ -332,6 +332,49 @@ def test_results_are_valid_values_of_the_return_type():
     seen = results_seen(Agent("a", tools=[load]), "load", runs=20)
     assert all(type(each) is Everything for each in seen)
     assert len({each.id for each in seen}) > 2
+
+
+def taking(schema):
+    def tag(**given) -> str:
+        never()
+
+    whole = {
+        "properties": {"x": schema, "y": {"anyOf": [{"const": 7}, {"type": "null"}]}},
+        "required": ["x"],
+        "definitions": {"a/b c": {"$anchor": "it", "const": 7}},
+    }
+    return function_tool(tag, schema=whole)
+
+
+@pytest.mark.parametrize("ref", ["#/properties/y/anyOf/0", "#/definitions/a~1b%20c"])
+def test_a_reference_in_a_schema_is_followed_as_a_json_pointer(ref):
+    made = find(strategies.calls(taking({"$ref": ref})), lambda _: True)
+    assert json.loads(made.arguments) == {"x": 7}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/properties/y/anyOf/0"},
+        {"$ref": "#it"},
+        {"anyOf": [True, {"type": "string"}]},
+        {"type": "string", "pattern": r"^\p{L}+$"},
+        {"type": "integer", "minimum": 3, "maximum": 1},
+        {"type": "number", "minimum": 3, "maximum": 1},
+        {"type": "array", "minItems": 3, "maxItems": 1},
+    ],
+    ids=json.dumps,
+)
+def test_any_valid_schema_gets_generated_calls(schema):
+    assert assert_terminates(Agent("a", tools=[taking(schema)]), runs=20).endings["completed"]
+
+
+def test_a_result_fits_a_pattern_that_python_cannot_read():
+    def name() -> Annotated[str, Field(pattern=r"^\p{L}+$")]:
+        never()
+
+    seen = results_seen(Agent("a", tools=[name]), "name", runs=20)
+    assert seen and all(each.isalnum() for each in seen)
 
 
 class Handle:
