@@ -23,12 +23,7 @@ from haltwise.engine.effects import (
     RunNode,
     RunTool,
 )
-from haltwise.engine.events import (
-    Event,
-    NodeEndEvent,
-    NodeStartEvent,
-    TransitionEvent,
-)
+from haltwise.engine.events import Event, NodeEndEvent, NodeStartEvent, TransitionEvent
 from haltwise.engine.interrupts import Approve, Reject
 from haltwise.engine.result import RunResult
 from haltwise.engine.run import Run

@@ -11,15 +11,9 @@ from haltwise.engine.items import ToolCallItem, ToolResultItem
 from haltwise.engine.result import RunResult
 from haltwise.providers.history import history_problem
 from haltwise.providers.items import AssistantMessage, Message
-from haltwise.states.errors import (
-    CodeError,
-)
+from haltwise.states.errors import CodeError
 from haltwise.testing.subject import Subject
-from haltwise.testing.watch import (
-    FULL_RESULT,
-    HALTS,
-    Broken,
-)
+from haltwise.testing.watch import FULL_RESULT, HALTS, Broken
 
 
 def check_history(messages: Sequence[Any], earlier: set[str]) -> None:

@@ -26,7 +26,7 @@ from haltwise.testing.steps import Step
 from haltwise.testing.subject import Subject, SubjectOptions
 from haltwise.testing.values import Strategy, examples
 from haltwise.testing.watch import Broken, Waypoint
-from haltwise.testing.world import World
+from haltwise.testing.world import Experience, World
 
 FINISHES = "A cooperative model can finish"
 
@@ -35,6 +35,7 @@ _MORE_TURNS = 5
 """A probe has this many times `max_turns`, so that a long way is not taken for a loop."""
 
 _SIMPLEST = 6
+_NOT_AGAIN = " It did not happen again on the same steps, so your code keeps some state."
 
 _OBJECTS_A_RUN = 30_000
 """Few runs hold more, so that the garbage collector seldom starts in the middle of one."""
@@ -114,7 +115,7 @@ class _Search:
         self._pool_size = min(24 + runs // 20, 1000) + 30 * min(len(subject.values.wanted), 8)
         self._pools: dict[Strategy, list[Any]] = {}
         self._dice = Dice(self._random.randrange, self._draw)
-        self._sources: dict[tuple[str, str], Strategy] = {}
+        self._experience = Experience()
         self._ways: dict[Waypoint, list[Step]] = {}
         self._footholds: dict[frozenset[str], list[list[Step]]] = {}
         self._visits: Counter[Waypoint] = Counter()
@@ -154,7 +155,8 @@ class _Search:
         self._note(simulation, way)
         if broken is None:
             return None
-        return _failure(*self._follow(self._shrunk(simulation.steps, broken)), broken)
+        shortest, again = self._follow(self._shrunk(simulation.steps, broken))
+        return _failure(shortest, again) if again else _failure(shortest, broken, _NOT_AGAIN)
 
     def untaken(self) -> list[tuple[Definition, Row]]:
         return [
@@ -177,12 +179,12 @@ class _Search:
                 )
         simulation, broken = self._follow(script)
         self._note(simulation)
-        return _failure(simulation, broken, broken) if broken else None
+        return _failure(simulation, broken) if broken else None
 
     def _explore(
         self, subject: Subject, way: Sequence[Step], *, cooperative: bool
     ) -> tuple[Simulation, Broken | None]:
-        world = World(self._subject, self._dice, self._sources, cooperative=cooperative)
+        world = World(self._subject, self._dice, self._experience, cooperative=cooperative)
         return _attempt(subject, lambda simulation: world.play(simulation, way))
 
     def _follow(self, script: Sequence[Step]) -> tuple[Simulation, Broken | None]:
@@ -223,7 +225,7 @@ class _Search:
         return shrink(list(steps), fails, self._simplest)
 
     def _simplest(self, who: str, does: str) -> list[Any]:
-        strategy = self._sources.get((who, does))
+        strategy = self._experience.sources.get((who, does))
         pool = self._pools[strategy] if strategy is not None else []
         return sorted(pool, key=lambda value: len(ascii(value)))[:_SIMPLEST]
 
@@ -234,17 +236,17 @@ class _Search:
         simulation, error = self._callback_failed
         broken = Broken("some run completes", f"{error} If it reads ctx.context, give context=.")
         broken.__cause__ = error
-        return _failure(simulation, broken, broken)
+        return _failure(simulation, broken)
 
     def find_loop(self) -> Failure | None:
         """Probe each waypoint that no run has finished from, with a cooperative model."""
-        subject, loose = self._subject, None
+        loose = None
         for waypoint, way in sorted(self._ways.items(), key=lambda each: -len(each[1])):
             stuck: list[Simulation] = []
             for _ in range(_PROBES):
                 if waypoint in self._escaped:
                     break
-                loose = loose or subject.with_more_turns(_MORE_TURNS)
+                loose = loose or self._subject.with_more_turns(_MORE_TURNS)
                 probe, _ = self._explore(loose, way, cooperative=True)
                 self._escaped |= probe.coverage.escaped
                 stuck += [probe] * (waypoint in probe.coverage.stuck)
@@ -297,12 +299,9 @@ def _attempt(
     return simulation, None
 
 
-def _failure(simulation: Simulation, again: Broken | None, first: Broken) -> Failure:
-    broken, message = again or first, str(again or first)
-    if again is None:
-        message += " It did not happen again on the same steps, so your code keeps some state."
+def _failure(simulation: Simulation, broken: Broken, remark: str = "") -> Failure:
     lines, steps = transcript(simulation.lines), tuple(simulation.steps)
-    return Failure(broken.check, message, lines, steps, broken.__cause__)
+    return Failure(broken.check, f"{broken}{remark}", lines, steps, broken.__cause__)
 
 
 def _name(waypoint: Waypoint) -> str:

@@ -28,7 +28,7 @@ from haltwise.testing.simulation import Simulation
 from haltwise.testing.steps import model_outcome
 from haltwise.testing.subject import Subject, SubjectOptions
 from haltwise.testing.values import Values, typed
-from haltwise.testing.world import HABITS, Model, World
+from haltwise.testing.world import HABITS, Experience, Model, World
 
 __all__ = ["calls", "hostile_llms", "replies", "results", "runs", "verdicts"]
 
@@ -76,9 +76,8 @@ def runs(
     def results_of_runs(draw: st.DrawFn) -> RunResult[Any]:
         simulation = Simulation(subject)
         try:
-            subject.seen.clear()  # Hypothesis needs each example to stand alone.
-            subject.allowing.clear()
-            World(subject, _dice(draw), {}).play(simulation)
+            # A new `Experience`, as Hypothesis needs each example to stand alone.
+            World(subject, _dice(draw), Experience()).play(simulation)
             simulation.compare()
         finally:
             note("\n".join(transcript(simulation.lines)))

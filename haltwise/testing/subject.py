@@ -24,16 +24,16 @@ from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
 from haltwise.states.guardrail import Guardrail, Judge
 from haltwise.states.names import as_tuple, suggest
-from haltwise.states.nodes import Fan, Node
-from haltwise.states.policy.catalog import Catalog, Member
+from haltwise.states.nodes import Fan
+from haltwise.states.policy.catalog import Catalog, Member, origin_of
 from haltwise.states.policy.sources import USER, FromCalls
 from haltwise.states.policy.values import Path
 from haltwise.states.row import PROMPT
 from haltwise.states.swarm import Swarm
 from haltwise.states.until import Predicate, TextMentioned
 from haltwise.testing.audit import Audit, data_rules
+from haltwise.testing.dice import T
 from haltwise.testing.in_code import constants, records_of
-from haltwise.testing.memory import Record
 from haltwise.testing.steps import RUN
 from haltwise.testing.values import Strategy, Values, mostly
 
@@ -75,8 +75,6 @@ class Subject:
 
     Attributes:
         known: By name of a tool whose code runs: the records that the code can reach.
-        seen: The records that models have been shown, in any of its runs.
-        allowing: By name of a judge: the last answer that its `verdict` allowed.
     """
 
     def __init__(self, target: Agent[Any] | Graph | Swarm, options: SubjectOptions) -> None:
@@ -108,19 +106,17 @@ class Subject:
         self._arguments = self._by_part("arguments", options.get("arguments", {}))
         prompts = options.get("prompts")
         self._prompts = None if prompts is None else _strategy("prompts", prompts)
-        self._made: dict[Any, tuple[Any, Strategy]] = {}
+        self._made: dict[int, tuple[object, Any]] = {}
+        self._by_schema: dict[str, Strategy] = {}
         # Now, as the runs may change what the tools' code can reach.
         self.known = {
             tool.name: records_of(self.code(_part_of(tool)))
             for tool in self._catalog.tools
             if self.code(_part_of(tool))
         }
-        self._deniers: dict[int, bool] = {}
-        self.seen: list[Record] = []
-        self.allowing: dict[str, str] = {}
 
     def _find(self, option: str, key: Any) -> list[Any]:
-        inner = key.target if isinstance(key, Node) else _part_of(key)
+        inner = _part_of(key)
         found = [part for name, part in self._parts if key == name or inner == part]
         if not found:
             known = suggest(key, sorted(self.names - {RUN}))
@@ -144,6 +140,13 @@ class Subject:
                 found[id(part)] = value if fake else _strategy(f"{option}[{key!r}]", value)
         return found
 
+    def _once_for(self, part: object, make: Callable[[], T]) -> T:
+        """What `make` gave the first time. It goes by `id`, as a type may have no hash."""
+        if id(part) not in self._made:
+            self._made[id(part)] = part, make()
+        made: T = self._made[id(part)][1]
+        return made
+
     # What the user chose for a part.
 
     def code(self, fn: Any) -> Any:
@@ -155,9 +158,7 @@ class Subject:
 
     def can_deny(self, guardrail: Guardrail) -> bool:
         """`check` counts on a guardrail whose code shows that it never denies."""
-        if id(guardrail) not in self._deniers:
-            self._deniers[id(guardrail)] = can_deny([guardrail])
-        return self._deniers[id(guardrail)]
+        return self._once_for(guardrail, lambda: can_deny([guardrail]))
 
     def is_once(self, fn: object) -> bool:
         return id(fn) in self._once
@@ -176,28 +177,25 @@ class Subject:
         return Values(_constants(self.target))
 
     def of_type(self, kind: Any, what: str) -> Strategy:
-        if id(kind) not in self._made:
-            self._made[id(kind)] = kind, self.values.of_type(kind, what)
-        return self._made[id(kind)][1]
+        return self._once_for(kind, lambda: self.values.of_type(kind, what))
 
     def results_of(self, effect: RunCode, what: str) -> Strategy:
-        """Where its type leaves them open, they often have the fields that policies read."""
         if isinstance(effect, RunInstructions):
             return self.values.text
-        if id(effect.callback) not in self._made:
-            made = self.of_type(effect.returns, what)
-            paths = [path for source in self.reads.get(effect.name, ()) for path in _paths(source)]
-            shaped = self.values.with_fields(paths, effect.returns)
-            self._made[id(effect.callback)] = (
-                effect.callback,
-                made if shaped is None else mostly(shaped, made),
-            )
-        return self._made[id(effect.callback)][1]
+        return self._once_for(effect.callback, lambda: self._shaped(effect, what))
+
+    def _shaped(self, effect: RunCode, what: str) -> Strategy:
+        """Where its type leaves them open, results often have the fields that policies read."""
+        made = self.of_type(effect.returns, what)
+        paths = [path for source in self.reads.get(effect.name, ()) for path in _paths(source)]
+        shaped = self.values.with_fields(paths, effect.returns)
+        return made if shaped is None else mostly(shaped, made)
 
     def of_schema(self, schema: Mapping[str, Any]) -> Strategy:
-        if (key := repr(schema)) not in self._made:
-            self._made[key] = schema, self.values.of_schema(schema)
-        return self._made[key][1]
+        """Equal schemas share a strategy, and so a pool of values."""
+        if (text := repr(schema)) not in self._by_schema:
+            self._by_schema[text] = self.values.of_schema(schema)
+        return self._by_schema[text]
 
     @cached_property
     def keywords(self) -> list[str]:
@@ -301,12 +299,9 @@ def _strategy(what: str, given: Any) -> Strategy:
 
 
 def _part_of(wrapper: Any) -> Any:
-    """The agent or function inside a tool, guardrail or judge."""
-    if isinstance(wrapper, Guardrail):
-        wrapper = wrapper.fn
-    return (
-        wrapper.agent if isinstance(wrapper, AgentTool | Judge) else getattr(wrapper, "fn", wrapper)
-    )
+    """The agent or function inside a tool, node, guardrail or judge."""
+    inner = wrapper.fn if isinstance(wrapper, Guardrail) else origin_of(wrapper)
+    return inner.agent if isinstance(inner, Judge) else inner
 
 
 def _parts(target: Definition) -> Iterator[tuple[str, Any]]:

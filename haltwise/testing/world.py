@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, get_args
 
 from pydantic_core import to_json, to_jsonable_python
 
 from haltwise.engine.core.aside import Judging
-from haltwise.engine.effects import (
-    CallModel,
-    Effect,
-    RunCode,
-    RunGuardrail,
-    RunHook,
-    RunTool,
-)
+from haltwise.engine.effects import CallModel, Effect, RunCode, RunGuardrail, RunHook, RunTool
 from haltwise.engine.interrupts import Interrupt
 from haltwise.providers.errors import ErrorKind
 from haltwise.providers.items import ToolCall
@@ -29,7 +22,7 @@ from haltwise.states.policy.sources import FromCalls, Source
 from haltwise.states.policy.values import Path
 from haltwise.testing.dice import Dice
 from haltwise.testing.judges import allows, judging_of, verdict_on
-from haltwise.testing.memory import Memory
+from haltwise.testing.memory import Memory, Record
 from haltwise.testing.permits import attempt
 from haltwise.testing.simulation import Simulation
 from haltwise.testing.steps import MODES, RUN, Step, name_in_script
@@ -131,25 +124,32 @@ class Model:
         return ToolCall("", tool.name, text)
 
 
+@dataclass(slots=True)
+class Experience:
+    """What generated runs pass on to later ones.
+
+    Attributes:
+        sources: The strategies that values came from, by who or what they were for.
+        seen: The records that models have been shown.
+        allowing: By name of a judge: the last answer that its `verdict` allowed.
+    """
+
+    sources: dict[tuple[str, str], Strategy] = field(default_factory=dict)
+    seen: list[Record] = field(default_factory=list)
+    allowing: dict[str, str] = field(default_factory=dict)
+
+
 class World:
     """The chooser of one run's steps.
 
     Each has its own rates of faults, so that some runs go deep and others go badly wrong.
-
-    Attributes:
-        sources: The strategies that values came from, by who or what they were for.
     """
 
     _agent: Agent[Any]
     _beside_a_fault: Sequence[Effect] = ()
 
     def __init__(
-        self,
-        subject: Subject,
-        dice: Dice,
-        sources: dict[tuple[str, str], Strategy],
-        *,
-        cooperative: bool = False,
+        self, subject: Subject, dice: Dice, experience: Experience, *, cooperative: bool = False
     ) -> None:
         self._subject, self._dice, self._cooperative = subject, dice, cooperative
         mischief, self._trouble, self._slowness = (
@@ -157,11 +157,11 @@ class World:
         )
         habit = "helpful" if cooperative else dice.one_of(HABITS)
         unlisted = [tool.shape.schema for tool in all_tools(subject.target)]
-        memory = Memory(dice, subject.seen)
+        memory = Memory(dice, experience.seen)
         self._model = Model(
             dice, habit, mischief, memory, self._arguments, self._answer, unlisted, subject.involved
         )
-        self.sources = sources
+        self._experience = experience
 
     def play(self, simulation: Simulation, way: Sequence[Step] = ()) -> None:
         """Take a new run along `way`, and then to its end."""
@@ -240,7 +240,7 @@ class World:
 
     def _allowing(self, judging: Judging, request: LLMRequest) -> str:
         """Most values pass a real judge, and runs go deep only if they do here."""
-        known, name = self._subject.allowing, request.agent
+        known, name = self._experience.allowing, request.agent
         drawn = (self._answer(request) for _ in range(_TRIES))
         for answer in chain([known[name]] if name in known else [], drawn):
             if allows(verdict_on(judging, answer)):
@@ -313,7 +313,7 @@ class World:
         return None if attempt(shape.parse, to_json(arguments).decode()) is None else arguments
 
     def _draw(self, who: str, does: str, strategy: Strategy) -> Any:
-        self.sources[who, does] = strategy
+        self._experience.sources[who, does] = strategy
         return self._dice.draw(strategy, _DRAWN.get(does, "The result of {}").format(who))
 
     def _drawn(self, who: str, does: str, strategy: Strategy, kind: Any) -> Step:
@@ -338,7 +338,7 @@ class World:
         if strategy is None:
             strategy = subject.of_schema(output.schema) if output else subject.values.text
         if not output:
-            self.sources[request.agent, "says"] = strategy
+            self._experience.sources[request.agent, "says"] = strategy
         value = self._dice.draw(strategy, f"An answer of {request.agent}")
         if given is not None and output and output.schema.get("required") == ["value"]:
             value = to_jsonable_python(value, by_alias=True)
