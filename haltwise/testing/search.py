@@ -107,13 +107,13 @@ class _Search:
     Half of them go on from a waypoint that few have reached, or that has a row not yet taken.
     Under policies, half go on from a foothold: a short way to the results of some set of tools.
     Hypothesis makes a pool of values for each strategy. Drawing from a pool is many times
-    quicker than a Hypothesis example for each run.
+    quicker than a Hypothesis example for each run. A list of examples is its own pool.
     """
 
     def __init__(self, subject: Subject, runs: int, seed: int) -> None:
         self._subject, self._seed, self._random = subject, seed, Random(seed)
         self._pool_size = min(24 + runs // 20, 1000) + 30 * min(len(subject.values.wanted), 8)
-        self._pools: dict[Strategy, list[Any]] = {}
+        self._pools = dict(subject.listed)
         self._dice = Dice(self._random.randrange, self._draw)
         self._experience = Experience()
         self._ways: dict[Waypoint, list[Step]] = {}

@@ -75,6 +75,7 @@ class Subject:
 
     Attributes:
         known: By name of a tool whose code runs: the records that the code can reach.
+        listed: Each list of examples that the user gave, by the strategy that stands for it.
     """
 
     def __init__(self, target: Agent[Any] | Graph | Swarm, options: SubjectOptions) -> None:
@@ -102,10 +103,11 @@ class Subject:
         self.invariants = [Callback.of(each, "An invariant", pure=True) for each in invariants]
         self._real = self._functions("real", options.get("real", ()))
         self._once = self._functions("once", options.get("once", ()))
+        self.listed: dict[Strategy, Sequence[Any]] = {}
         self._results = self._by_part("results", options.get("results", {}))
         self._arguments = self._by_part("arguments", options.get("arguments", {}))
         prompts = options.get("prompts")
-        self._prompts = None if prompts is None else _strategy("prompts", prompts)
+        self._prompts = None if prompts is None else self._strategy("prompts", prompts)
         self._made: dict[int, tuple[object, Any]] = {}
         self._by_schema: dict[str, Strategy] = {}
         # Now, as the runs may change what the tools' code can reach.
@@ -137,7 +139,7 @@ class Subject:
         for key, value in given.items():
             for part in self._find(option, key):
                 fake = option == "results" and callable(value) and callable(part)
-                found[id(part)] = value if fake else _strategy(f"{option}[{key!r}]", value)
+                found[id(part)] = value if fake else self._strategy(f"{option}[{key!r}]", value)
         return found
 
     def _once_for(self, part: object, make: Callable[[], T]) -> T:
@@ -146,6 +148,14 @@ class Subject:
             self._made[id(part)] = part, make()
         made: T = self._made[id(part)][1]
         return made
+
+    def _strategy(self, what: str, given: Any) -> Strategy:
+        if isinstance(given, st.SearchStrategy):
+            return given
+        if not isinstance(given, list | tuple) or not given:
+            raise UsageError(f"{what} takes a list of one or more examples, or a strategy.")
+        self.listed[strategy := st.sampled_from(given)] = given
+        return strategy
 
     # What the user chose for a part.
 
@@ -288,14 +298,6 @@ class Subject:
 
 def _paths(source: FromCalls) -> list[Path]:
     return [source.steps, *(path for path, _ in source.filters)] if source.side == "result" else []
-
-
-def _strategy(what: str, given: Any) -> Strategy:
-    if isinstance(given, st.SearchStrategy):
-        return given
-    if not isinstance(given, list | tuple) or not given:
-        raise UsageError(f"{what} takes a list of one or more examples, or a strategy.")
-    return st.sampled_from(given)
 
 
 def _part_of(wrapper: Any) -> Any:

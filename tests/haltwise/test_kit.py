@@ -424,6 +424,28 @@ def test_results_may_be_examples_exceptions_a_strategy_or_a_fake():
     assert set(results_seen(plain, "look", **fake)) == {"abab"}
 
 
+def test_every_example_of_a_long_list_is_tried():
+    examples = [f"example {number}" for number in range(20)]
+    prompts, queries = set(), set()
+
+    def fake(query):
+        queries.add(query)
+        return "found"
+
+    def keep_prompt(result):
+        prompts.update(each.text for each in result.to_input_list()[:1])
+
+    counts = results_seen(plain, "count", runs=200, results={count: list(range(20))})
+    assert_terminates(
+        plain,
+        prompts=examples,
+        arguments={look: [{"query": each} for each in examples]},
+        results={look: fake},
+        invariants=[keep_prompt],
+    )
+    assert (set(counts), prompts, queries) == (set(range(20)), set(examples), set(examples))
+
+
 def test_given_answers_reach_structured_output_and_human_input():
     judge, ask = Agent("judge", output_type=int), HumanInput("Sure?", Literal["yes", "no"])
     graph = Graph(
