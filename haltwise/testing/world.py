@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from pydantic_core import to_json, to_jsonable_python
 
+from haltwise.budgets.errors import UsageError
 from haltwise.engine.core.aside import Judging
 from haltwise.engine.effects import CallModel, Effect, RunCode, RunGuardrail, RunHook, RunTool
 from haltwise.engine.interrupts import Interrupt
@@ -309,7 +310,7 @@ class World:
         if agent is None or tool not in agent.plan.tools:
             return None
         self._agent, shape = agent, agent.plan.tools[tool].shape
-        arguments = to_jsonable_python(self._arguments(shape.schema))
+        arguments = self._arguments(shape.schema)
         return None if attempt(shape.parse, to_json(arguments).decode()) is None else arguments
 
     def _draw(self, who: str, does: str, strategy: Strategy) -> Any:
@@ -327,7 +328,7 @@ class World:
         strategy = subject.of_schema(schema.schema) if given is None else given
         fresh = self._draw(name, "call", strategy)
         if given is not None:
-            return fresh
+            return _as_sent(fresh, f"arguments: a call to {name}")
         needs = tool.policy.needs if tool and tool.policy else ()
         wants = _wants((each.path, each.source) for each in needs)
         return self._model.memory.arguments(fresh, schema, subject.known.get(name, ()), wants)
@@ -340,11 +341,20 @@ class World:
         if not output:
             self._experience.sources[request.agent, "says"] = strategy
         value = self._dice.draw(strategy, f"An answer of {request.agent}")
+        value = _as_sent(value, f"results: an answer of {request.agent}")
         if given is not None and output and output.schema.get("required") == ["value"]:
-            value = to_jsonable_python(value, by_alias=True)
             # A type that is not an object travels inside one.
             value = value if isinstance(value, dict) and "value" in value else {"value": value}
-        return value if isinstance(value, str) else to_json(value, by_alias=True).decode()
+        return value if isinstance(value, str) else to_json(value).decode()
+
+
+def _as_sent(value: Any, what: str) -> Any:
+    try:
+        return to_jsonable_python(value, by_alias=True)
+    except ValueError:
+        raise UsageError(
+            f"{what} is {value!r:.80}, which no model could send. Give text or JSON values."
+        ) from None
 
 
 def _has_claims(effect: Effect) -> bool:

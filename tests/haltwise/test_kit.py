@@ -535,6 +535,8 @@ def test_untyped_nodes_are_given_lists_where_a_map_needs_them():
         ({"results": {"verfy": [True]}}, "Did you mean 'verify'"),
         ({"results": {verify: True}}, "a list of one or more examples"),
         ({"results": {verify: []}}, "a list of one or more examples"),
+        ({"results": {desk: [KeyError("x")]}}, "an answer of refunds is KeyError"),
+        ({"arguments": {verify: [{"pin": Handle()}]}}, "a call to verify is .* no model could"),
         ({"real": [charge]}, "no part of 'refunds'"),
         ({"real": verify}, "takes a list"),
         ({"real": [desk]}, "own functions"),
