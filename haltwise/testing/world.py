@@ -303,7 +303,9 @@ class World:
         if strategy is None:
             strategy = subject.of_type(kind, f"The answer to {who}")
         step = self._drawn(who, "is answered", strategy, kind)
-        return Step(who, "is rejected") if isinstance(step.value, Exception) else step
+        # Code may return what its type does not allow, and a human may not answer with that.
+        is_unfit = ask.kind == "unknown" and not is_a(kind, step.value)
+        return Step(who, "is rejected") if is_unfit or isinstance(step.value, Exception) else step
 
     def _correction(self, agent: Agent[Any] | None, tool: str) -> Any:
         """Arguments such as a model makes, or None if the tool would not take them."""

@@ -424,6 +424,10 @@ def test_results_may_be_examples_exceptions_a_strategy_or_a_fake():
     assert set(results_seen(plain, "look", **fake)) == {"abab"}
 
 
+def test_an_example_of_another_type_is_not_given_as_a_humans_answer():
+    assert set(results_seen(plain, "look", runs=200, results={look: ["x", None]})) == {"x", None}
+
+
 def test_every_example_of_a_long_list_is_tried():
     examples = [f"example {number}" for number in range(20)]
     prompts, queries = set(), set()
