@@ -30,6 +30,7 @@ from haltwise.providers.items import Image, Message, Part, Text, ToolCall, UserM
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 from haltwise.states.run_table import split
+from haltwise.withdrawn import without_blocked
 
 
 @dataclass(slots=True)
@@ -160,7 +161,7 @@ class Transcript:
         return message_id in self._past.ids or any(each["id"] == message_id for each in self._last)
 
     def _turn(self, number: int) -> tuple[Ids, list[Json]]:
-        prompt = self._prompts[number]
+        prompt = without_blocked(self._prompts[number])
         name = prompt.prompt_id or f"prompt-{number}"  # The application itself may have sent it.
         ids, made = Ids(name), list[ui.Message](_from_user(name, _asked(prompt)))
         replies = [*_replies(name, prompt)]

@@ -24,6 +24,7 @@ from haltwise.engine.items import MessageItem, RunItem, ToolResultItem
 from haltwise.engine.journal.codec import dump_error
 from haltwise.engine.journal.thread import StoredPrompt, Thread
 from haltwise.engine.options import Options
+from haltwise.withdrawn import without_blocked
 
 
 @command()
@@ -35,7 +36,7 @@ def show(terminal: Terminal, thread: str | None, db: str, as_json: bool) -> Exit
     if as_json:
         prompts = [
             _ending_json(each) | {"items": [*map(wording.item_json, (*each.prompt, *each.items))]}
-            for each in stored.prompts
+            for each in map(without_blocked, stored.prompts)
         ]
         terminal.json({"thread_id": thread_id, "prompts": prompts})
         return Exit.OK
@@ -205,7 +206,7 @@ def _under_headings(terminal: Terminal, thread_id: str, thread: Thread) -> Itera
     for number, prompt in enumerate(thread.prompts, 1):
         where = printable(f" · thread {thread_id} · prompt {number}")
         terminal.out.say("\n" * (number > 1), (printable(prompt.target), "bold"), (where, "dim"))
-        yield prompt
+        yield without_blocked(prompt)
 
 
 def _items(out: Channel, items: Sequence[RunItem], under: tuple[str, ...]) -> None:

@@ -20,7 +20,6 @@ from haltwise.engine.journal.codec import Json
 from haltwise.providers.items import Message
 from haltwise.report import wording
 from haltwise.report.said import NEVER_RAN
-from haltwise.report.screen import without_blocked_calls
 
 _RESULTS = {
     "ok": ("tool", "returned"),
@@ -38,7 +37,7 @@ def entries(items: Iterable[RunItem], sent: Container[Message]) -> list[Json]:
     """A message in the user's role that is not among those `sent` is one that the engine wrote."""
     found: list[Json] = []
     unanswered: defaultdict[tuple[str, str, str], list[Json]] = defaultdict(list)
-    for item in without_blocked_calls(items):
+    for item in items:
         if isinstance(item, ToolCallItem):
             found.append(_call(item))
             unanswered[item.agent, item.name, item.call.id].append(found[-1])

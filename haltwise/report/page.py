@@ -22,6 +22,7 @@ from haltwise.report.trail import Trail
 from haltwise.states.diagram import svg
 from haltwise.states.diagram.figure import Figure
 from haltwise.states.diagram.sketch import sketch
+from haltwise.withdrawn import without_blocked
 
 MAX_PHASED_STATES = 100
 """Past this many states in all, the page has no view of the phases."""
@@ -40,7 +41,7 @@ def render(thread: Thread, thread_id: str) -> str:
     views: dict[int, list[int]] = {}
     prompts = []
     with reading():
-        for prompt in thread.prompts:
+        for prompt in map(without_blocked, thread.prompts):
             # Prompts share one outline until the definition changes.
             if id(prompt.outline) not in views:
                 drawn = _figures(prompt.outline)

@@ -7,7 +7,6 @@ only if the prompt's result kept it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import MessageItem, RunItem, ToolCallItem, ToolResultItem
@@ -82,22 +81,10 @@ def _denied_a_run(steps: Iterable[Step], paths: Iterable[Path]) -> bool:
 
 
 def _texts(items: Iterable[RunItem]) -> Iterator[str]:
-    for item in without_blocked_calls(items):
+    for item in items:
         if isinstance(item, MessageItem):
             yield item.text
         elif isinstance(item, ToolCallItem):
             yield item.call.arguments
         elif isinstance(item, ToolResultItem):
             yield from (item.call.arguments, wording.value(item.output), *_texts(item.nested))
-
-
-def without_blocked_calls(items: Iterable[RunItem]) -> list[RunItem]:
-    """Threads of version 0.1 hold a blocked call's arguments among their items."""
-    every = list(items)
-    blocked = {i.call for i in every if isinstance(i, ToolResultItem) and i.status == "blocked"}
-    return [
-        replace(item, call=replace(item.call, arguments="{}"))
-        if isinstance(item, ToolCallItem | ToolResultItem) and item.call in blocked
-        else item
-        for item in every
-    ]
