@@ -28,6 +28,13 @@ class Grade:
     reason: str = ""
 
 
+class PlayFailed(Exception):
+    """The error of a trial that could not be played to its end. `culprit` names what went wrong."""
+
+    def __init__(self, culprit: str, reason: str) -> None:
+        self.culprit, self.reason = culprit, reason
+
+
 @dataclass(frozen=True, slots=True)
 class Exchange:
     """One message from the user, and the result that it led to."""

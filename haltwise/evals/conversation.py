@@ -9,13 +9,14 @@ from typing import Any
 
 import anyio
 
+from haltwise.budgets.errors import describe
 from haltwise.engine.driver.launch import RunOptions, launch, relaunch
 from haltwise.engine.events import Event, ToolDeniedEvent, ToolStartEvent, TransitionEvent
 from haltwise.engine.interrupts import Decision, Interrupt
 from haltwise.engine.result import RunResult
-from haltwise.evals.case import Case, Exchange, Sample
+from haltwise.evals.case import Case, Exchange, PlayFailed, Sample
 from haltwise.evals.pool import Meter
-from haltwise.evals.user import UserFailed, next_message, opening, seen
+from haltwise.evals.user import next_message, opening, seen
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 from haltwise.states.errors import GuardrailStop, ThreadConflict
@@ -55,7 +56,7 @@ class Conversation:
         return Sample(self._case, target, context, *said) if self._exchanges else None
 
     async def play(self, users: Meter) -> None:
-        """`users` pays for a model that plays the user. Raises `UserFailed`."""
+        """`users` pays for a model that plays the user. Raises `PlayFailed`."""
         with suppress(ThreadConflict):  # A message that cannot decide a pause is not taken.
             for prompt in self._case.script:
                 if not self._takes_a_message():
@@ -73,7 +74,7 @@ class Conversation:
             if message:
                 await self._send(message)
             elif not self._exchanges:
-                raise UserFailed("it ended the chat before its first message")
+                raise PlayFailed("user", "it ended the chat before its first message")
             if has_left:
                 return
 
@@ -81,9 +82,12 @@ class Conversation:
     def _last(self) -> RunResult[Any] | None:
         return self._exchanges[-1].result if self._exchanges else None
 
+    @property
+    def _is_paused(self) -> bool:
+        return self._last is not None and self._last.status == "paused"
+
     def _takes_a_message(self) -> bool:
-        is_paused = self._last is not None and self._last.status == "paused"
-        return not self._meter.cut_short and (self._user_decides or not is_paused)
+        return not self._meter.cut_short and (self._user_decides or not self._is_paused)
 
     def _has_broken_down(self) -> bool:
         """A user may try again after a guardrail's trip. Other errors are not worth paying for."""
@@ -91,12 +95,23 @@ class Conversation:
 
     async def _send(self, prompt: Any) -> None:
         setup, began = self._setup, anyio.current_time()
-        call = launch(Definition, setup.target, prompt, self._options, setup.max_turns)
-        result = await self._meter.run(call)
-        while answers := self._answers(result):
-            result = await self._meter.run(relaunch(result, answers, {"on_event": self._note}))
-        self._exchanges.append(Exchange(prompt, result))
-        self.seconds += anyio.current_time() - began
+        try:
+            call = launch(Definition, setup.target, prompt, self._options, setup.max_turns)
+            result = await self._meter.run(call)
+        except ThreadConflict:
+            raise
+        except Exception as error:  # A run's own errors are in its result, so it did not begin.
+            raise PlayFailed(
+                "if_paused" if self._is_paused else "message", describe(error)
+            ) from None
+        try:
+            while answers := self._answers(result):
+                result = await self._meter.run(relaunch(result, answers, {"on_event": self._note}))
+        except Exception as error:
+            raise PlayFailed("answer", describe(error)) from None
+        finally:
+            self._exchanges.append(Exchange(prompt, result))
+            self.seconds += anyio.current_time() - began
 
     def _answers(self, result: RunResult[Any]) -> dict[str, Decision]:
         answer = self._setup.answer

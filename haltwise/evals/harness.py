@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from haltwise.budgets.config import BudgetConfig, require_count, require_type
-from haltwise.budgets.errors import UsageError
+from haltwise.budgets.errors import UsageError, describe
 from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.core.answers import IfPaused
 from haltwise.engine.driver.launch import RunOptions, launch
@@ -17,12 +17,11 @@ from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.interrupts import Decision, Interrupt
 from haltwise.engine.options import Options, Override
 from haltwise.engine.run import Run
-from haltwise.evals.case import Case, Evaluator, Expectations, Grade, as_evaluators
+from haltwise.evals.case import Case, Evaluator, Expectations, Grade, PlayFailed, as_evaluators
 from haltwise.evals.conversation import Conversation, Setup
 from haltwise.evals.grading import checked, graded
 from haltwise.evals.pool import Meter, Pool
 from haltwise.evals.report import EvalReport, Trial
-from haltwise.evals.user import UserFailed
 from haltwise.states.definition import Definition
 from haltwise.states.names import as_tuple, require_distinct
 
@@ -96,6 +95,7 @@ class _Harness:
             try:
                 for prompt in case.script:
                     Run.prepare(target, prompt, options, None)
+                _copy_of_context(case)
                 if case.user:
                     Options.of().preflight(case.user, *ceilings)
                 expect = checked([*as_evaluators(case.expect), *shared], target, self.pool)
@@ -115,21 +115,31 @@ class _Harness:
     async def _attempt(self, trial: Trial) -> Trial:
         case, options, pool = trial.case, self.setup.options, self.pool
         runs, users, judges = Meter(pool, options["budget"]), Meter(pool), Meter(pool)
-        context = options["context"] if case.context is None else deepcopy(case.context)
+        context = options["context"] if case.context is None else _copy_of_context(case)
         conversation = Conversation(self.setup, case, context, runs)
         with pool.in_time():
             problem = None
             try:
                 await conversation.play(users)
-            except UserFailed as error:
-                problem = Grade(False, str(error))
+            except PlayFailed as error:
+                problem = error.culprit, Grade(False, error.reason)
             trial = replace(trial, sample=conversation.sample, seconds=conversation.seconds)
             was_paid_for = not (runs.cut_short or users.cut_short)
             if was_paid_for and problem:
-                trial = replace(trial, outcome="failed", grades=(("user", problem),))
+                trial = replace(trial, outcome="failed", grades=(problem,))
             elif was_paid_for:
                 trial = await graded(trial, judges)
         return replace(trial, usage=runs.usage, simulating=users.usage, judging=judges.usage)
+
+
+def _copy_of_context(case: Case) -> Any:
+    try:
+        return deepcopy(case.context)
+    except Exception as error:  # The object's own code may raise anything.
+        raise UsageError(
+            f"Its context cannot be copied for each trial ({describe(error)}). To share one "
+            "object among the trials, pass it to evaluate as context=."
+        ) from None
 
 
 def _for_each_run(own: BudgetConfig | None, whole: BudgetConfig | None) -> BudgetConfig:

@@ -12,7 +12,7 @@ from haltwise.budgets.errors import describe
 from haltwise.engine.content import shown
 from haltwise.engine.driver.launch import RunOptions, launch
 from haltwise.engine.interrupts import Interrupt
-from haltwise.evals.case import Exchange
+from haltwise.evals.case import Exchange, PlayFailed
 from haltwise.evals.pool import Meter
 from haltwise.providers.items import AssistantMessage, Message, UserMessage
 from haltwise.states.agent import Agent
@@ -26,10 +26,6 @@ OPENING = (
 NO_ANSWER = "(No answer.)"
 
 
-class UserFailed(Exception):
-    """The error of a model that could not play the user."""
-
-
 async def next_message(
     user: Agent[Any], heard: Any, meter: Meter, context: Any
 ) -> tuple[str, bool]:
@@ -37,7 +33,7 @@ async def next_message(
     options = RunOptions(context=context, checkpointer=meter.store, thread_id="user")
     result = await meter.run(launch(Definition, user, heard, options))
     if result.status != "completed":
-        raise UserFailed(describe(result.error) if result.error else f"it {result.status}")
+        raise PlayFailed("user", describe(result.error) if result.error else f"it {result.status}")
     said = "" if result.final_output is None else shown(result.final_output)
     message, end, _ = said.partition(END)
     return message.strip(), bool(end or not message.strip())

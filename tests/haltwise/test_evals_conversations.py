@@ -195,6 +195,37 @@ async def test_a_pause_that_nobody_answers_cannot_pass_with_messages_unsent(answ
     assert await trial_of(Case(messages=["verify", "close"], expect=early.expect), answer=answer)
 
 
+def crashes(*_):
+    return {}["missing"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "reason"),
+    [
+        (["close"], {"answer": crashes}, "answer: KeyError: 'missing'"),
+        (["close"], {"answer": lambda asked: True}, "takes Approve() or Reject(), not True."),
+        (["pay"], {"answer": lambda asked: Approve({"amount": "many"})}, "answer: UsageError"),
+        (["pay", "yes"], {"if_paused": crashes}, "if_paused: KeyError: 'missing'"),
+        (["pay", "yes"], {"if_paused": lambda *_: True}, "if_paused: UsageError"),
+    ],
+)
+async def test_a_stand_in_for_the_human_that_goes_wrong_fails_only_its_trial(
+    messages, options, reason
+):
+    cases = [Case(messages=["verify", *messages], expect=[ends("paused")]), Case("hi")]
+    failed, other = (await evaluate(desk(), cases, concurrency=1, **options)).trials
+    assert (failed.outcome, other.outcome) == ("failed", "passed")
+    assert reason in failed.reasons[0]
+    assert (failed.sample.result.status, failed.usage.requests) == ("paused", 3)
+
+
+async def test_a_context_that_cannot_be_copied_is_refused_before_anything_runs():
+    target, cases = desk(), [Case("hi"), Case("hi", context=(each for each in ()))]
+    with pytest.raises(UsageError, match="The case '2': Its context cannot be copied"):
+        await evaluate(target, cases, concurrency=1)
+    assert target.llm.requests == []
+
+
 async def test_an_answered_pause_counts_each_call_and_request_once():
     target, case = desk(), Case(messages=["verify", "close", "close", "bye"])
     budget = BudgetConfig(turn_budget=7, tool_call_budget=3, cost_budget=0.1)
