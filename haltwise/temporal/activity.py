@@ -6,7 +6,7 @@ import asyncio
 import json
 import threading
 from collections import OrderedDict
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -94,6 +94,8 @@ class Attempt(Parent):
         effect = self._replica.open.get(self._number)
         if effect is None or signature(effect) != ticket["is"]:
             raise out_of_step(f"it has {effect and signature(effect)} for {ticket['is']}")
+        if isinstance(effect, CallModel):
+            effect = _to_send(effect, ticket["cap"])
         super().__init__(effect, thread=threading.get_ident())
         self._loop = asyncio.get_running_loop()
         self._context: Any = None
@@ -108,14 +110,19 @@ class Attempt(Parent):
             outcome = Cut.SKIPPED if effect.unwanted else await self._outcome()
         finally:
             self._ended = True
-        asked = {"asked": self._asked, "unanswered": self._unanswered} if self._asked else {}
+        notes: Json = {"asked": self._asked, "unanswered": self._unanswered} if self._asked else {}
+        if (
+            isinstance(effect, CallModel)
+            and effect.request.max_output_tokens != self._ticket["cap"]
+        ):
+            notes["cap"] = effect.request.max_output_tokens  # An account has lowered it.
         if isinstance(outcome, Raised) and id(outcome.error) in self._errors:
-            return pack({"rises": self._errors[id(outcome.error)], **asked})
+            return pack({"rises": self._errors[id(outcome.error)], **notes})
         try:
             guarded = isinstance(effect, RunTool) and effect.tool.guards.output
             if guarded and isinstance(outcome, Returned):  # Guardrails must see it unchanged.
                 dump_value(outcome.value, effect.returns, True)
-            raw = pack({**record_of(effect, outcome), **asked})
+            raw = pack({**record_of(effect, outcome), **notes})
             problem = oversize(raw, self._registry)
         except Unstorable as error:
             problem = f"cannot be stored: {error}."
@@ -127,8 +134,6 @@ class Attempt(Parent):
     async def _outcome(self) -> Outcome:
         effect, limit = self.effect, asyncio.timeout(self.effect.timeout)
         if isinstance(effect, CallModel):
-            # The workflow's reservation sets the cap, whatever this replica worked out.
-            effect.request = replace(effect.request, max_output_tokens=self._ticket["cap"])
             remembers_tiers.set(False)  # A replay of the workflow must reserve as it first did.
         async with limit:
             outcome = await perform(effect, self)
@@ -250,6 +255,22 @@ class Performer:
         while True:
             await asyncio.sleep(self._registry.limits.heartbeat / 5)
             activity.heartbeat()
+
+
+def _to_send(effect: CallModel, cap: int) -> CallModel:
+    """A copy with the cap that the workflow reserved, whatever this replica worked out.
+
+    Sending it leaves the replica's ledger as the others are. They all learn of a lower cap from
+    the tape, with the outcome.
+    """
+    own = copy(effect)
+
+    def set_cap(cap: int) -> None:
+        own.request = replace(own.request, max_output_tokens=cap)
+
+    set_cap(cap)
+    own.lower_cap = set_cap
+    return own
 
 
 def out_of_step(problem: str) -> CheckpointError:

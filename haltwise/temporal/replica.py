@@ -95,6 +95,8 @@ class Replica:
         self.ask_again(number, record.get("asked", ()))
         self._asked.pop(number, None)
         effect, children = self.open.pop(number), self.children.pop(number, {})
+        if isinstance(effect, CallModel) and "cap" in record:
+            effect.lower_cap(record["cap"])
         outcome: Outcome
         if "rises" in record:  # The very object, so that the resolver counts it once.
             child: Any = children[record["rises"]]

@@ -26,6 +26,20 @@ class Billing(LLM):
         return LLMResponse("Hello.", stop=stop, usage=TokenUsage(10, output))
 
 
+class Overbilling(Billing):
+    """A model that bills 1,000 tokens of output, whatever its cap."""
+
+    async def acomplete(self, request):
+        return LLMResponse("Hello.", usage=TokenUsage(10, 1000))
+
+
+class Silent(Billing):
+    """A model that reports no usage."""
+
+    async def acomplete(self, request):
+        return LLMResponse("Hello.")
+
+
 @function_tool(once_per=Key("order", scope="store"))
 def refund(order: str) -> str:
     paid.append(order)
@@ -38,5 +52,7 @@ def script(request):
 
 
 talker = Agent("talker", llm=Billing())
+greedy = Agent("greedy", llm=Overbilling())
+silent = Agent("silent", llm=Silent())
 hasty = Agent("hasty", llm=Billing(), llm_config=LLMConfig(timeout=0.2))
 desk = Agent("desk", llm=ScriptedLLM(script), tools=[refund])

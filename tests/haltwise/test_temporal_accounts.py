@@ -12,10 +12,10 @@ from temporalio import workflow
 from temporalio.client import WorkflowFailureError
 from temporalio.worker import Replayer, Worker
 
-from haltwise import Account, BudgetConfig, MemoryCheckpointer, UsageError
+from haltwise import Account, BudgetConfig, MemoryCheckpointer, Runner, UsageError
 from haltwise.budgets.accounts import Caps, Draw
 from haltwise.temporal import HaltwisePlugin, Limits, WorkflowRun
-from tests.haltwise.temporal_accounts import billed, desk, hasty, paid, talker
+from tests.haltwise.temporal_accounts import billed, desk, greedy, hasty, paid, silent, talker
 from tests.haltwise.temporal_worker import connect, needs_server
 
 pytestmark = pytest.mark.anyio
@@ -38,6 +38,18 @@ class Talk:
     async def run(self) -> list:
         result = await WorkflowRun(talker, "Hi.", budget=under(500), raise_on_error=False)
         return [getattr(result.error, "account", None), result.usage.total_tokens]
+
+
+def ending(result):
+    return [result.status, getattr(result.error, "account", None), result.usage.total_tokens]
+
+
+@workflow.defn(sandboxed=False)
+class Lowered:
+    @workflow.run
+    async def run(self, name: str) -> list:
+        target = greedy if name == "greedy" else silent
+        return ending(await WorkflowRun(target, "Hi.", budget=under(9000), raise_on_error=False))
 
 
 @workflow.defn(sandboxed=False)
@@ -84,7 +96,7 @@ async def serving(*targets, **options):
         return await client.start_workflow(run, args=args, id=uuid.uuid4().hex, task_queue=queue)
 
     plugins = [HaltwisePlugin(*targets, **options)]
-    workflows = [Talk, Queue, Refund, Greet]
+    workflows = [Talk, Lowered, Queue, Refund, Greet]
     async with Worker(client, task_queue=queue, workflows=workflows, plugins=plugins):
         yield start
 
@@ -130,6 +142,26 @@ async def test_a_request_that_never_got_room_in_its_account_costs_nothing(time_b
     async with serving(talker, hasty, store=store, limits=Limits(heartbeat=2)) as start:
         assert await (await start(Queue.run, time_budget)).result() == ["failed", 0]
     assert billed == []
+
+
+@needs_server
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [(greedy, ["failed", "tenant", 1010]), (silent, ["completed", None, 500])],
+)
+async def test_a_cap_that_an_account_lowered_counts_as_it_does_for_runner(target, expected):
+    own, shared = MemoryCheckpointer(), MemoryCheckpointer()
+    for store in (own, shared):
+        draws = [Draw("tenant", None, "tokens", 9000, 8500, 0)]
+        await store.reserve("other", draws, Caps(0, 0, 0), 99)
+        await store.settle("other", [8500])
+    options = {"checkpointer": own, "thread_id": "t", "raise_on_error": False}
+    assert ending(await Runner.arun(target, "Hi.", budget=under(9000), **options)) == expected
+    async with serving(target, store=shared) as start:
+        handle = await start(Lowered.run, target.name)
+        assert await handle.result() == expected
+    replayer = Replayer(workflows=[Lowered], plugins=[HaltwisePlugin(target, store=shared)])
+    await replayer.replay_workflow(await handle.fetch_history())
 
 
 @needs_server
