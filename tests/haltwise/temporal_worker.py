@@ -42,8 +42,8 @@ def worker(client, queue, targets=None, limits=None, **options):
     )
 
 
-async def connect():
-    return await Client.connect(os.environ["HALTWISE_TEST_TEMPORAL"])
+async def connect(**options):
+    return await Client.connect(os.environ["HALTWISE_TEST_TEMPORAL"], **options)
 
 
 async def waiting(handle, count=1):

@@ -12,6 +12,8 @@ pytest.importorskip("temporalio", reason="needs the temporal extra")
 
 from dataclasses import replace
 
+from temporalio import converter
+from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowFailureError, WorkflowUpdateFailedError
 from temporalio.exceptions import CancelledError
 
@@ -443,3 +445,33 @@ async def test_a_wrong_call_fails_the_workflow_with_the_reason(site, job, said):
     with pytest.raises(WorkflowFailureError) as failure:
         await (await site.begin(Work, job)).result()
     assert said in failure.value.cause.message
+
+
+class Reversing(converter.PayloadCodec):
+    """A stand-in for encryption."""
+
+    async def encode(self, payloads):
+        return [Payload(data=each.SerializeToString()[::-1]) for each in payloads]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(each.data[::-1]) for each in payloads]
+
+
+@pytest.mark.parametrize("has_codec", [False, True])
+async def test_only_a_codec_keeps_what_a_guardrail_blocked_out_of_the_history(site, has_codec):
+    if has_codec:
+        failures = converter.DefaultFailureConverterWithEncodedAttributes
+        hiding = converter.DataConverter(
+            payload_codec=Reversing(), failure_converter_class=failures
+        )
+        site.client = await connect(data_converter=hiding)
+    handle = await site.start("desk", "4111.75")
+    assert kinds(await handle.result()) == ["InputGuardrailTripwireTriggered"]
+    failing = await site.start("desk", "987.25", shop="north", raises=True)
+    await answer(failing, {(await waiting(failing))[0].id: Approve()})
+    with pytest.raises(WorkflowFailureError) as caught:
+        await failing.result()
+    assert "too much" in caught.value.cause.message
+    history = stored(await handle.fetch_history()) + stored(await failing.fetch_history())
+    found = [text in history for text in (b"4111.75", b"987.25", b"too much")]
+    assert found == [not has_codec] * 3
