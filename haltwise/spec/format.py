@@ -88,12 +88,7 @@ _SOURCES = {
 Alternative: Any = either(**_SOURCES, null=None)
 Sources = either(**_SOURCES, list=_about(list[Alternative], "Any will do.", min_length=1))
 
-Key = mapping(
-    "Key",
-    key=_about(Names, "The arguments. With none, it allows one call."),
-    name=optional(Name, "Tools whose keys have the same name share their values."),
-    scope=optional(Literal["thread", "store"], "With store, once among all of its threads."),
-)
+Key = mapping("Key", api.Key, key=_about(Names, "The arguments. With none, it allows one call."))
 KeyOrArgument: Any = either(text=Name, key=Key)
 OncePer = either(text=Name, key=Key, list=_about(list[KeyOrArgument], min_length=1))
 

@@ -47,6 +47,7 @@ class Maker:
             "output_type": find.type,
             "requires_approval": self._approval,
             "policy": self._or_function,
+            "path": self._or_function,
             "accounts": each(lambda account: self(haltwise.Account, account)),
             "tiers": each(self._tier),
             "cache_dir": lambda path: find.folder / os.path.expanduser(path.data),

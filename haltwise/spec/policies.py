@@ -10,7 +10,8 @@ from typing import Any
 
 from haltwise.spec.document import Value
 from haltwise.spec.errors import SpecError
-from haltwise.spec.references import References, blame
+from haltwise.spec.making import Maker
+from haltwise.spec.references import References
 from haltwise.states.check import rules
 from haltwise.states.check.rules import Rule
 from haltwise.states.policy import sources
@@ -25,7 +26,7 @@ class Policies:
     """The reader of one file's `needs`, `once_per` and `rules`."""
 
     def __init__(self, find: References) -> None:
-        self._find = find
+        self._find, self._make = find, Maker(find, where=self.needs, by=find)
         self._written: list[tuple[Source, Value]] = []
 
     def needs(self, value: Value) -> dict[str, Source]:
@@ -37,24 +38,15 @@ class Policies:
             if any(keys) and not all(keys):
                 raise value.error("List either arguments or keys. An argument x is {key: x}.")
             return [*map(self.once_per, value.data)]
-        if not value.fields:
-            return value.data
-        options = value.plain()
-        arguments = _listed(options.pop("key"))
-        with blame(value):
-            return Key(*arguments, **options)
+        return self._make(Key, value, *_listed(value.data["key"])) if value.fields else value.data
 
     def rule(self, value: Value) -> Rule:
-        options = {key: each.plain() for key, each in value.fields.items()}
         # `at_most` is both a rule and an option of `total`.
-        [kind] = ["total"] if "total" in options else options.keys() - _RULE_OPTIONS
-        given = _listed(options.pop(kind))
+        [kind] = ["total"] if "total" in value.fields else value.fields.keys() - _RULE_OPTIONS
+        given = _listed(value.data[kind])
         if kind == "comes_from":
             given[2:] = map(self._origin, value.data[kind].data[2:])
-        for key in options.keys() & ("when", "by"):
-            options[key] = self._find(value.data[key])
-        with blame(value):
-            made: Rule = getattr(rules, kind)(*given, **options)
+        made: Rule = self._make(getattr(rules, kind), value, *given)
         return made
 
     @contextmanager
@@ -83,31 +75,21 @@ class Policies:
                 either = reduce(operator.or_, found)
                 return either | None if len(found) < len(listed) else either
             case {"from_context": function}:
-                with blame(function):
-                    return sources.from_context(self._find.function(function))
+                return self._make(sources.from_context, function, self._find.function(function))
         return self._from_calls(value)
 
     def _from_calls(self, value: Value) -> Source:
-        fields, options = value.fields, value.plain()
-        kind = "result_of" if "result_of" in fields else "argument_of"
-        tool = options.pop(kind)
-        if ":" in tool:
-            tool = self._find.function(fields[kind])
-        if "where" in fields:
-            options["where"] = self.needs(fields["where"])
-        if "when" in fields:
-            options["when"] = self._find.function(fields["when"])
-        if "path" in fields and fields["path"].fields:
-            options["path"] = self._find.function(fields["path"].data["function"])
-        with blame(value):
-            source: Source = getattr(sources, kind)(tool, **options)
+        kind = "result_of" if "result_of" in value.fields else "argument_of"
+        named = value.data[kind]
+        tool = self._find.function(named) if ":" in named.data else named.data
+        source: Source = self._make(getattr(sources, kind), value, tool)
         if isinstance(tool, str):
             self._written.append((source, value))
         return source
 
 
-def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given]
+def _listed(value: Value) -> list[Any]:
+    return value.plain() if isinstance(value.data, list) else [value.data]
 
 
 def _wrong_part(source: Value, problem: str) -> Value:
