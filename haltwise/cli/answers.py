@@ -102,7 +102,7 @@ def _names(asked: Interrupt) -> tuple[str, ...]:
 
 def ask(terminal: Terminal, asked: Interrupt) -> Decision | None:
     """What the person at the terminal decides, or None to leave it open."""
-    terminal.err.say(wording.place(asked.path), *wording.interrupt(asked))
+    terminal.err.say(*wording.interrupt(asked))
     try:
         if asked.kind == "question":
             return Answer(terminal.ask("Answer (Ctrl-D for later): "))

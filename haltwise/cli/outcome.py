@@ -59,4 +59,4 @@ def show(terminal: Terminal, result: RunResult[Any], *, seen: str | None, quiet:
         for error in result.errors[1:]:
             say(("also: ", "red"), wording.one_line(describe(error)))
     for asked in result.interrupts:
-        say(wording.place(asked.path), *wording.interrupt(asked))
+        say(*wording.interrupt(asked))

@@ -233,7 +233,7 @@ def _ending(out: Channel, prompt: StoredPrompt) -> None:
         label = "handled" if at >= causes else "also" if at else "error"
         out.say((f"{label}: ", "red"), printable(describe(error)))
     for asked in prompt.interrupts:
-        out.say(wording.place(asked.path), *wording.interrupt(asked))
+        out.say(*wording.interrupt(asked))
 
 
 def _ending_json(prompt: StoredPrompt) -> dict[str, Any]:

@@ -97,7 +97,8 @@ def interrupt(asked: Interrupt) -> list[Span]:
             for name, value in (asked.arguments or {}).items()
         )
     lines = f"\n{indented(body)}" if body else ""
-    return [(printable(heading), "bold yellow"), (printable(f"  {asked.id}"), "dim"), lines]
+    title = [(printable(heading), "bold yellow"), (printable(f"  {asked.id}"), "dim")]
+    return [place(asked.path), *title, lines]
 
 
 def asker(asked: Interrupt) -> str:
