@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from haltwise.budgets import display
@@ -11,6 +12,7 @@ from haltwise.cli import wording
 from haltwise.cli.command import show_traceback
 from haltwise.cli.exits import Exit, exit_for
 from haltwise.cli.terminal import Terminal
+from haltwise.engine.content import text_of
 from haltwise.engine.journal.codec import dump_error
 from haltwise.engine.result import RunResult
 from haltwise.spec.code import users_line
@@ -26,7 +28,7 @@ def to_json(result: RunResult[Any]) -> dict[str, Any]:
     usage = display.usage_json(result.usage) | {"total_tokens": result.usage.total_tokens}
     return {
         "status": result.status,
-        "output": result.final_output,
+        "output": _output_json(result.final_output),
         "thread_id": result.thread_id,
         "agent": result.last_agent and result.last_agent.name,
         "state": result.state,
@@ -37,6 +39,14 @@ def to_json(result: RunResult[Any]) -> dict[str, Any]:
         "items": [wording.item_json(item) for item in result.new_items],
         "transitions": result.transitions,
     }
+
+
+def _output_json(value: Any) -> Any:
+    """With its images and documents written out, and not just named."""
+    try:
+        return json.loads(text_of([value], repr))[0]
+    except ValueError:  # It holds itself.
+        return repr(value)
 
 
 def show(terminal: Terminal, result: RunResult[Any], *, seen: str | None, quiet: bool) -> None:

@@ -11,9 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from pydantic_core import to_jsonable_python
-
 from haltwise.budgets.escapes import visible
+from haltwise.engine.content import readable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -80,8 +79,7 @@ class Terminal:
 
     def json(self, value: Any) -> None:
         """One line of ASCII, so that no value steers a terminal either."""
-        plain = to_jsonable_python(value, inf_nan_mode="strings", fallback=repr)
-        self.out.say(json.dumps(plain))
+        self.out.say(json.dumps(readable(value)))
 
     def save(self, path: str, text: str) -> None:
         Path(path).write_text(text, encoding="utf-8", newline="\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import reprlib
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -9,11 +10,10 @@ from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
 
 from haltwise.budgets.display import denial
 from haltwise.budgets.errors import RunError, UsageError
-from haltwise.engine.content import shown
+from haltwise.engine.content import shown, text_of
 from haltwise.engine.options import Options
 from haltwise.engine.resolver import RANKS
 from haltwise.engine.runner import Runner
@@ -259,11 +259,14 @@ def _composed(text: str) -> str:
 
 
 def _comparable(value: Any) -> Any:
-    plain = to_jsonable_python(value, fallback=repr)
+    return _normalised(json.loads(text_of([value], repr))[0])
+
+
+def _normalised(plain: Any) -> Any:
     if isinstance(plain, dict):
-        return {_composed(key): _comparable(each) for key, each in plain.items()}
+        return {_composed(key): _normalised(each) for key, each in plain.items()}
     if isinstance(plain, list):
-        return [_comparable(each) for each in plain]
+        return [_normalised(each) for each in plain]
     if isinstance(plain, bool):
         return bool, plain  # To Python, True is 1.
     return _composed(plain).strip() if isinstance(plain, str) else plain

@@ -384,3 +384,26 @@ def test_chat_on_a_terminal_goes_on_after_a_failure_and_ctrl_c_keeps_a_pause(cli
         terminal.reply("Approve?", "\x03\n")
         assert terminal.wait() == 130
     assert cli(*hint(terminal.screen), "--yes").out == "All done.\n"
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("b'\\xff'", "\\xff"),
+        ("SimpleNamespace(total=5)", {"total": 5}),
+        (
+            "Image(data='AAAA', media_type='image/png')",
+            {"url": None, "data": "AAAA", "media_type": "image/png", "name": None},
+        ),
+        ("(lambda made: made.append(made) or made)([])", "[[...]]"),
+    ],
+)
+def test_any_output_can_be_given_as_json(cli, value, expected):
+    cli.write(
+        "odd.py",
+        "from types import SimpleNamespace\nfrom haltwise import *\n"
+        f"def make(_): return {value}\n"
+        "odd = Graph('odd', nodes={'make': make}, table=[Row('make', OK, DONE)])",
+    )
+    ran = cli("run", "odd.py", "Go.", "--no-store", "--json")
+    assert (ran.code, ran.json["output"]) == (0, expected)

@@ -3,6 +3,7 @@
 import json
 import random
 from decimal import Decimal
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -518,3 +519,10 @@ async def test_the_table_and_the_json_give_the_same_figures_and_no_text_steers_a
     assert (data["usage"]["cost"], data["latency"]["p95"]) == ("0.02", 2)
     assert [trial["outcome"] for trial in data["trials"]] == ["passed", "failed", "unrun"]
     assert data["trials"][1]["output"] == "Hi\x07"
+
+
+async def test_exact_compares_any_output_in_its_json_form():
+    nodes = {"make": lambda _: SimpleNamespace(total=5, raw=b"\xff")}
+    maker = Graph("maker", nodes=nodes, table=[Row("make", OK, DONE)])
+    cases = [Case("Go.", [exact({"total": total, "raw": "\\xff"})]) for total in (5, 6)]
+    assert outcomes(await evaluate(maker, cases)) == ["passed", "failed"]
