@@ -6,7 +6,9 @@ to any process: it takes up what was cut off, and otherwise gets what came of it
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import anyio
@@ -24,7 +26,7 @@ from haltwise.engine.checkpointer import Checkpointer
 from haltwise.engine.core.answers import IfPaused
 from haltwise.engine.driver.launch import Launch, launch, relaunch
 from haltwise.engine.driver.recent import RecentThreads
-from haltwise.engine.interrupts import Decision
+from haltwise.engine.interrupts import Answer, Decision, Interrupt
 from haltwise.engine.journal.records import interrupts_in
 from haltwise.engine.journal.thread import Thread
 from haltwise.engine.stream import RunStream
@@ -58,7 +60,7 @@ class Responder:
 
     _thread: Thread
     _transcript: Transcript
-    _has_run = _retries = False
+    _has_run = _retries = _message_answers = False
 
     def __init__(self, service: Service, access: Access, given: RunInput, outbox: Outbox) -> None:
         self._service, self._access, self._given, self._outbox = service, access, given, outbox
@@ -206,9 +208,22 @@ class Responder:
         if self._thread.interrupts and not self._has_run:
             options["if_paused"] = service.if_paused
             if callable(service.if_paused):  # The paused prompt may go on.
-                ids = self._transcript.ids
+                options["if_paused"], ids = (
+                    partial(self._decide, service.if_paused),
+                    self._transcript.ids,
+                )
         call = launch(Definition, self._target, self._prompt(), options, service.max_turns)
-        await self._drive(call, ids)
+        try:
+            await self._drive(call, ids)
+        except UsageError:
+            if self._message_answers:  # Its text is not of the type that the question takes.
+                raise Refusal("invalid_answer") from None
+            raise
+
+    def _decide(self, if_paused: Callable[..., Any], asked: Interrupt, message: Any) -> Any:
+        decision = if_paused(asked, message)
+        self._message_answers |= isinstance(decision, Answer)
+        return decision
 
     async def _drive(self, call: Launch, ids: Ids) -> None:
         running, thread_id = self._service.running, self._access.thread_id

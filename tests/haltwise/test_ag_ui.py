@@ -12,6 +12,7 @@ from haltwise import (
     OK,
     USER,
     Agent,
+    Answer,
     Approve,
     BudgetConfig,
     Graph,
@@ -446,6 +447,15 @@ async def test_a_question_takes_an_answer_of_its_type():
     assert (asked["reason"], asked["message"]) == ("input_required", "How many soups?")
     assert (await page.answer(asked, "lots")).ending == "invalid_answer"
     assert (await page.answer(asked, 2)).result == 2
+
+
+async def test_a_message_that_is_no_answer_to_the_question_is_refused_and_another_is_taken():
+    nodes = {"ask": HumanInput("How many?", int)}
+    order = Graph("order", nodes=nodes, table=[Row("ask", OK, DONE)])
+    page = Page(serve(order, if_paused=lambda asked, text: Answer(text)))
+    await page.say("Soup")
+    assert (await page.say("lots")).ending == "invalid_answer"
+    assert (await page.say("2")).result == 2
 
 
 def yes(interrupt, text):
