@@ -128,9 +128,7 @@ def _syntax_error(error: MarkedYAMLError, content: bytes, path: str) -> SpecErro
         problem += f", {error.context} that begins on line {began.line + 1}"
     line = (content.splitlines()[mark.line :] or [b""])[0].decode(errors="replace")
     mid_line = bool(line[: mark.column].strip())
-    if line.lstrip().startswith(("```", "//")):
-        problem += ". Remove the ``` or // line. A comment begins with #"
-    elif "'\\t'" in problem:
+    if "'\\t'" in problem:
         problem += ". Indent with spaces"
     elif "escape" in problem:
         problem += ". Put text that has backslashes in single quotes"

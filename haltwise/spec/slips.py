@@ -13,6 +13,7 @@ _YAML_SLIPS = [
     (r"^([ -]*\w+):(?=\S)", r"\1: ", "A key's colon needs a space after it."),
     (r"^([ -]*\w+) *= *", r"\1: ", "Write `key: value`, with a colon in place of =."),
     (r"^( *)-(?=\w)", r"\1- ", "A list's dash needs a space after it."),
+    (r"^\s*(```|//).*", "", "Remove the ``` or // line. A comment begins with #."),
 ]
 
 
