@@ -35,6 +35,10 @@ _BY_CODE: dict[str, ErrorKind] = {
     "model_not_found": "not_found",
     "context_length_exceeded": "context_overflow",
     "exceed_context_size_error": "context_overflow",
+    # Groq answers 400 where the model wrote a call, or JSON, that it cannot take.
+    "tool_use_failed": "bad_tool_call",
+    "output_parse_failed": "bad_tool_call",
+    "json_validate_failed": "bad_tool_call",
 }
 
 # These come as a 429, but waiting does not help.
@@ -42,6 +46,8 @@ _OUT_OF_FUNDS = re.compile(r"insufficient_quota|billing_|credit_balance|spend_li
 
 # These come as a 400 that only its words tell from one that blames the request's content.
 _BY_WORDS: dict[str, ErrorKind] = {
+    # A gateway quotes Groq's error. This is first, since the quote holds the model's own words.
+    "tool_use_failed|failed_generation": "bad_tool_call",
     "credit balance is too low|reached your specified .{0,20}usage limits": "quota",
     "API key not valid|pass a valid API key": "auth",
     "prompt is too long|maximum context length|exceeds? (the )?(available )?context"
@@ -83,8 +89,7 @@ def rejection(status: int, headers: Mapping[str, str], body: bytes) -> LLMError:
         status=status,
         retryable={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
         retry_after=_retry_after(headers),
-        # Groq rejects a bad call after the model has written it.
-        billed="tool_use_failed" in codes or (status >= 500 and kind in ("server", "timeout")),
+        billed=kind == "bad_tool_call" or (status >= 500 and kind in ("server", "timeout")),
     )
 
 

@@ -110,7 +110,10 @@ async def test_a_reply_that_met_its_cap_is_truncated_where_a_server_hides_that(v
     [
         (failure(400, code="context_length_exceeded"), "context_overflow", False, False),
         (failure(400, "prompt is too long: 9 tokens > 8"), "context_overflow", False, False),
-        (failure(400, code="tool_use_failed"), "bad_request", False, True),
+        (failure(400, code="tool_use_failed"), "bad_tool_call", True, True),
+        (failure(400, code="output_parse_failed"), "bad_tool_call", True, True),
+        (failure(400, code="json_validate_failed"), "bad_tool_call", True, True),
+        (failure(400, '{"failed_generation": "prompt is too long"}'), "bad_tool_call", True, True),
         (Reply([{"error": {"code": 400, "message": "No."}}], 400), "bad_request", False, False),
         (failure(401), "auth", False, False),
         (failure(402), "quota", False, False),
