@@ -77,6 +77,8 @@ def preamble_bound(request: LLMRequest, family: Family | None = None, messages: 
     if family and family.plain_requests and not schemas and _is_text(request.messages):
         # It falls only as the text grows, whose bound then has room for a surprise.
         allowance = max(PLAIN_ALLOWANCE, allowance - (text + messages) // 4)
+    if extra := request.config.extra_body:  # Any field may be text that the model reads.
+        text += byte_length(repr(dict(extra)))
     return allowance + text + sum(MESSAGE_ALLOWANCE + len(schema_text(each)) for each in schemas)
 
 

@@ -1,42 +1,48 @@
-"""Where a pydantic-ai model's settings make its bill differ from its price and output cap."""
+"""A pydantic-ai model's settings, as the body fields that decide its bill."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from typing import Any
 
-from pydantic_ai.models import Model
-
-from haltwise.providers.config import LLMConfig
-from haltwise.providers.families import family_of
-from haltwise.providers.pydantic_ai.request import extra_body
-from haltwise.providers.wire import billing
+from haltwise.providers.wire.billing import CACHE_WRITE, HOUR_CACHE_WRITE, Option
 
 
-def cache_writes(model: Model) -> Decimal | None:
-    """The multiple of the input rate for the cache writes that its settings lead to, if any."""
-    caching = _settings_named(model, "cache(?!d)").values()
-    if "1h" in str(caching):
-        return billing.HOUR_CACHE_WRITE
-    return billing.CACHE_WRITE if caching or family_of(model.model_name).writes_cache else None
+def cache_writes(settings: Mapping[str, Any]) -> Decimal | None:
+    """The multiple of the input rate for the cache writes that `settings` ask for, if any."""
+    caching = [value for name, value in settings.items() if _asks_for_caching(name, value)]
+    if not caching:
+        return None
+    return HOUR_CACHE_WRITE if "'1h'" in str(caching) else CACHE_WRITE
 
 
-def why_tokens_are_unbounded(model: Model, config: LLMConfig) -> str | None:
-    if "max_tokens" in model.unsupported_settings:
-        return "it takes no output cap."
-    if found := _settings_named(model, "cached_content|previous_response_id|conversation_id"):
-        return f"with the setting {min(found)!r}, the provider bills tokens that no request holds."
-    return billing.why_tokens_are_unbounded(family_of(model.model_name), extra_body(model, config))
+def _asks_for_caching(name: str, value: object) -> bool:
+    return "cache" in name.split("_") and value not in (None, False)
 
 
-def why_the_listed_price_fails(model: Model, config: LLMConfig) -> str | None:
-    for name, value in _settings_named(model, "tier|speed|performance|cache").items():
-        if re.search("priority|fast|optimized|12h", str(value)):
-            return billing.other_rate(f"the setting {name!r}")
-    return billing.why_the_listed_price_fails(extra_body(model, config))
+def options_in(settings: Mapping[str, Any]) -> Iterator[Option]:
+    for name, value in settings.items():
+        if value:
+            for field, sent in _fields(name, value).items():
+                yield Option(field, sent, f"the setting {name!r}")
 
 
-def _settings_named(model: Model, pattern: str) -> dict[str, object]:
-    """Each service has its own name for a setting, such as `bedrock_service_tier`."""
-    settings = model.settings or {}
-    return {name: value for name, value in settings.items() if value and re.search(pattern, name)}
+def _fields(name: str, value: Any) -> Mapping[str, Any]:
+    """Most settings are a field's name after their service's, as `anthropic_speed` is."""
+    match name, value:
+        case "openai_reasoning_mode", _:
+            return {"reasoning": {"mode": value}}
+        case "openai_conversation_id", _:
+            return {"conversation": value}
+        case "bedrock_service_tier", {"type": tier}:
+            return {"service_tier": tier}
+        case "service_tier" | "google_cloud_service_tier", _:
+            return {"service_tier": value}
+        case "bedrock_performance_configuration", {"latency": speed}:
+            return {"speed": speed}
+        case "bedrock_additional_model_requests_fields", {**fields}:
+            return fields
+        case "cache", "12h" | {"retention": "12h"}:
+            return {"prompt_cache_options": {"ttl": "12h"}}
+    return {name.partition("_")[2]: value}

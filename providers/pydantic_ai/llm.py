@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -21,17 +22,17 @@ from haltwise.providers.config import LLMConfig
 from haltwise.providers.deltas import OnDelta
 from haltwise.providers.errors import LLMError
 from haltwise.providers.families import family_of
-from haltwise.providers.llm import Adapter, Ceiling, LLMRequest, LLMResponse
+from haltwise.providers.llm import Ceiling, LLMRequest, LLMResponse
 from haltwise.providers.pydantic_ai import bill
 from haltwise.providers.pydantic_ai.boto import no_boto_retries
 from haltwise.providers.pydantic_ai.failures import classified
 from haltwise.providers.pydantic_ai.reply import ModelReply
-from haltwise.providers.pydantic_ai.request import translate
-from haltwise.providers.wire import billing
+from haltwise.providers.pydantic_ai.request import extra_body, translate
+from haltwise.providers.wire.billing import CACHE_WRITE, BilledAdapter, Option
 from haltwise.providers.wire.extra_body import output_cap
 
 
-class PydanticAILLM(Adapter):
+class PydanticAILLM(BilledAdapter):
     """A model that is reached through pydantic-ai, with one request for each call.
 
     Args:
@@ -79,27 +80,30 @@ class PydanticAILLM(Adapter):
         return model.base_url if model else None
 
     @property
-    def price(self) -> Price | None:
-        return self._price_at(None)
-
-    def _price_at(self, tier: tuple[str, str] | None) -> Price | None:
+    def _settings(self) -> Mapping[str, Any]:
         model = self._available()
-        writes = bill.cache_writes(model) if model else None
-        return billing.price_of(self, self._price, writes, tier)
+        return (model and model.settings) or {}
+
+    def _cache_writes(self) -> Decimal | None:
+        unasked = CACHE_WRITE if family_of(self.name).writes_cache else None
+        return bill.cache_writes(self._settings) or unasked
+
+    def _extra_body(self, config: LLMConfig) -> Mapping[str, Any]:
+        return extra_body(self._settings, config)
+
+    def _options(self, config: LLMConfig) -> Iterable[Option]:
+        return [*super()._options(config), *bill.options_in(self._settings)]
 
     def output_limit(self, request: LLMRequest) -> int:
-        model = self._available()
-        own = (model.settings or {}).get("max_tokens") if model else None
+        own = self._settings.get("max_tokens")
         limits = (own, output_cap(request), family_of(self.name).max_output)
         return min(filter(None, limits), default=super().output_limit(request))
 
     def why_unbounded(self, config: LLMConfig, ceiling: Ceiling) -> str | None:
-        if not (model := self._available()):
-            return None
-        reason = bill.why_tokens_are_unbounded(model, config)
-        if reason or ceiling == "token_budget" or self._price:
-            return reason
-        return bill.why_the_listed_price_fails(model, config)
+        model = self._available()
+        if model and "max_tokens" in model.unsupported_settings:
+            return "it takes no output cap."
+        return super().why_unbounded(config, ceiling)
 
     def _model(self) -> Model:
         """A name gives each thread a model of its own, because event loops cannot share one."""
@@ -134,9 +138,8 @@ class PydanticAILLM(Adapter):
                             reply.take_event(event)
                             await on_delta.take_all(reply.news(output_tool))
                     reply.take_whole(stream.get())
-        if reply.usage and reply.tier:
-            self._note_tier(applied := self._price_at(reply.tier))
-            reply.usage = billing.costed(reply.usage, applied, self.price)
+        if reply.usage and (reply.usage.cache_write_tokens or reply.tier):
+            reply.usage = self._costed(reply.usage, reply.tier, request.config)
         response = reply.response(origin, output_tool)
         if on_delta:
             await on_delta.take_all(reply.last_news(response))

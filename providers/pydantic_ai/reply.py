@@ -51,7 +51,10 @@ class ModelReply(Reply):
 
     def take_whole(self, body: ai.ModelResponse) -> None:
         self.usage = _usage(body.usage)
-        self._take_tier(body.provider_details or {})
+        details = body.provider_details or {}
+        # Vertex names its tier as a kind of traffic, such as ON_DEMAND_PRIORITY.
+        _, _, tier = str(details.get("traffic_type")).lower().partition("on_demand_")
+        self._take_tier({"service_tier": tier} if tier else details)
         self.stop = self._stop(body)
         streamed = bool(self._thoughts)
         for at, part in enumerate(body.parts):
@@ -79,6 +82,8 @@ class ModelReply(Reply):
             return _STOPS[body.finish_reason]
         if reason:
             about_call = any(word in str(reason).lower() for word in ("call", "tool"))
+            # For Groq, pydantic-ai turns `tool_use_failed` into a reply with this reason.
+            about_call |= (body.provider_name, reason) == ("groq", "error")
             kind: ErrorKind = "bad_tool_call" if about_call else "unknown"
             raise LLMError(f"the model stopped with {reason}.", kind=kind, usage=self.usage)
         if self._over_network:  # A server always gives a finish reason.

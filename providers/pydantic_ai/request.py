@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 from pydantic_ai import messages as ai
 from pydantic_ai.models import Model, ModelRequestParameters
@@ -49,9 +49,9 @@ def translate(request: LLMRequest, model: Model) -> tuple[Json, Origin, str | No
     return {"messages": history.messages, **options}, history.origin, output_tool
 
 
-def extra_body(model: Model, config: LLMConfig) -> Json:
+def extra_body(settings: Mapping[str, Any], config: LLMConfig) -> Json:
     """The fields of the model's own `extra_body`, and over them the config's."""
-    own = (model.settings or {}).get("extra_body")
+    own = settings.get("extra_body")
     return {**(own if isinstance(own, Mapping) else {}), **config.extra_body}
 
 
@@ -90,7 +90,7 @@ def _settings(request: LLMRequest, model: Model) -> Json:
         problem = "it takes no extra_body. Use the pydantic-ai model's own settings=."
         raise LLMError(problem, kind="bad_request", setting=next(iter(config.extra_body)))
     body: Json = {}
-    extend(body, extra_body(model, config))
+    extend(body, extra_body(own, config))
     family = family_of(model.model_name)
     cap = min(filter(None, (output_cap(request), own.get("max_tokens"))), default=None)
     samples = family.sampling != "never"

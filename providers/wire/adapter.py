@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from haltwise.budgets.errors import UsageError
 from haltwise.budgets.price import Price
-from haltwise.budgets.usage import TokenUsage
-from haltwise.providers.config import LLMConfig
 from haltwise.providers.deltas import OnDelta
 from haltwise.providers.errors import LLMError, unsendable
 from haltwise.providers.families import family_of
@@ -20,13 +19,10 @@ from haltwise.providers.http.endpoint import Endpoint, locate, parse_url
 from haltwise.providers.http.failures import in_one_line
 from haltwise.providers.http.transport import pool_for
 from haltwise.providers.http.vendors import VENDORS, vendor_named
-from haltwise.providers.llm import Adapter, Ceiling, LLMRequest, LLMResponse
-from haltwise.providers.tokens import request_bound
-from haltwise.providers.wire import billing
+from haltwise.providers.llm import LLMRequest, LLMResponse
+from haltwise.providers.wire.billing import CACHE_WRITE, BilledAdapter
 from haltwise.providers.wire.extra_body import rejected_field
 from haltwise.providers.wire.reading import read_count, read_reply
-from haltwise.providers.wire.reply import Reply
-from haltwise.providers.wire.values import nested
 from haltwise.providers.wire.writer import Writer
 
 if TYPE_CHECKING:
@@ -38,11 +34,8 @@ MAX_SILENCE = 600.0
 _COUNT_MARGIN = 50
 """One token in this many is added to a provider's count, which Anthropic calls an estimate."""
 
-_PRO_MODE_READS = 4
-"""How many times the input's upper bound is reserved in pro mode, which reads it several times."""
 
-
-class HTTPAdapter(Adapter):
+class HTTPAdapter(BilledAdapter):
     """A model behind one of the three HTTP protocols. A subclass names the protocol's `Writer`."""
 
     _writer_type: ClassVar[type[Writer]]
@@ -124,18 +117,13 @@ class HTTPAdapter(Adapter):
 
     @cached_property
     def price(self) -> Price | None:
-        return self._price_at(None)
+        return super().price
 
-    def _price_at(self, tier: tuple[str, str] | None) -> Price | None:
-        writes = billing.CACHE_WRITE if self._writes_cache() else None
-        return billing.price_of(self, self._price, writes, tier)
+    def _cache_writes(self) -> Decimal | None:
+        return CACHE_WRITE if family_of(self.model).writes_cache else None
 
     def output_limit(self, request: LLMRequest) -> int:
         return self._writer.output_limit(request) if self.url else super().output_limit(request)
-
-    def count_tokens(self, request: LLMRequest) -> int | None:
-        pro = nested(request.config.extra_body, "reasoning", "mode") == "pro"
-        return _PRO_MODE_READS * request_bound(request, family_of(self.model)) if pro else None
 
     def can_count(self, request: LLMRequest) -> bool:
         writer = self._writer_for(request) if self.url else None
@@ -156,33 +144,6 @@ class HTTPAdapter(Adapter):
         except LLMError:
             return None
         return count + count // _COUNT_MARGIN
-
-    def why_unbounded(self, config: LLMConfig, ceiling: Ceiling) -> str | None:
-        extra = config.extra_body
-        reason = billing.why_tokens_are_unbounded(family_of(self.model), extra)
-        if reason or ceiling == "token_budget" or not extra:
-            return reason
-        if extra.get("cache_control") and self._price_under(config) != self.price:
-            return (
-                "with 'cache_control' in extra_body, cache writes cost more than its price says. "
-                "Give the model price=Price(..., cache_write=...)."
-            )
-        return None if self._price else billing.why_the_listed_price_fails(extra)
-
-    def _writes_cache(self) -> bool:
-        """Whether requests write the prompt cache, whatever their `LLMConfig`."""
-        return family_of(self.model).writes_cache
-
-    def _price_under(self, config: LLMConfig, tier: tuple[str, str] | None = None) -> Price | None:
-        """The price of a request that writes the cache as `config` says, served at `tier`."""
-        for_an_hour = nested(config.extra_body, "cache_control", "ttl") == "1h"
-        writes = billing.HOUR_CACHE_WRITE if for_an_hour else billing.CACHE_WRITE
-        return billing.price_of(self, self._price, writes, tier)
-
-    def _costed(self, used: TokenUsage, reply: Reply, config: LLMConfig) -> TokenUsage:
-        if reply.tier:
-            self._note_tier(self._price_at(reply.tier))
-        return billing.costed(used, self._price_under(config, reply.tier), self.price)
 
     # Sending.
 
@@ -222,7 +183,7 @@ class HTTPAdapter(Adapter):
                 await response.aclose()
         except LLMError as error:
             if error.usage and reply:
-                error.usage = self._costed(error.usage, reply, config)
+                error.usage = self._costed(error.usage, reply.tier, config)
             words = in_one_line(without_secrets(str(error), headers))
             if error.status and (field := rejected_field(error, config.extra_body)):
                 error.setting = field
@@ -230,7 +191,7 @@ class HTTPAdapter(Adapter):
             error.args = (f"{self.name} at {writer.endpoint.host}: {words}",)
             raise
         if answer.usage and (answer.usage.cache_write_tokens or reply.tier):
-            return replace(answer, usage=self._costed(answer.usage, reply, config))
+            return replace(answer, usage=self._costed(answer.usage, reply.tier, config))
         return answer
 
     async def _headers(self, writer: Writer) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from haltwise.providers.items import Image, Part, Text, ToolCall, ToolResult, Us
 from haltwise.providers.llm import LLMRequest, Schema
 from haltwise.providers.wire import sendable
 from haltwise.providers.wire.adapter import HTTPAdapter
+from haltwise.providers.wire.billing import CACHE_WRITE
 from haltwise.providers.wire.extra_body import reasoning_is_on
 from haltwise.providers.wire.messages_reply import MessagesReply
 from haltwise.providers.wire.parameter_names import with_stand_ins
@@ -187,11 +189,12 @@ class AnthropicMessages(HTTPAdapter):
 
     @cached_property
     def _writer(self) -> Writer:
-        caching = self.prompt_caching if self._writes_cache() else False
+        caching = self.prompt_caching if self._cache_writes() else False
         return MessagesWriter(self.model, self._endpoint, caching)
 
-    def _writes_cache(self) -> bool:
-        return self.provider == "anthropic" if self.prompt_caching is None else self.prompt_caching
+    def _cache_writes(self) -> Decimal | None:
+        asked = self.provider == "anthropic" if self.prompt_caching is None else self.prompt_caching
+        return CACHE_WRITE if asked else None
 
 
 def _text(text: str) -> Json:

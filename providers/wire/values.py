@@ -25,9 +25,8 @@ def dump(value: object) -> bytes:
         raise unsendable(f"the request is not JSON: {error}.") from None
 
 
-def nested(fields: Mapping[str, Any], *path: str) -> Any:
-    """The value at `path`, or None if there is none."""
-    value: Any = fields
+def nested(value: Any, *path: str) -> Any:
+    """What `value` holds at `path`, or None if there is nothing."""
     for name in path:
         if not value or not isinstance(value, Mapping):
             return None

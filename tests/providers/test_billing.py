@@ -142,6 +142,16 @@ def test_a_stated_cost_needs_no_price_and_must_be_an_amount():
         ("chat", "x-ai/grok-9", {"reasoning_effort": "low"}, "does not cover its reasoning"),
         ("chat", "m", {"web_search_options": {}}, "web_search_options"),
         ("responses", "m", {"previous_response_id": "resp_1"}, "previous_response_id"),
+        ("chat", "m", {"plugins": [{"id": "response-healing"}, {"id": "web"}]}, "'plugins' in"),
+        ("chat", "m", {"plugins": [{"id": "file-parser"}]}, "plugins"),
+        ("chat", "m", {"plugins": [{"id": "file-parser", "pdf": {"engine": "ocr"}}]}, "plugins"),
+        ("chat", "m", {"plugins": ["web"]}, "plugins"),
+        ("chat", "m", {"preset": "desk"}, "preset"),
+        ("chat", "openai/gpt-4o:online", {}, "':online' in its name"),
+        ("messages", "openai/gpt-oss-20b:free:online", {}, ":online"),
+        ("chat", "openai/gpt-4o@preset/desk", {}, "@preset"),
+        ("chat", "groq/compound-mini", {}, "compound"),
+        ("responses", "o4-mini-deep-research", {}, "deep-research"),
         ("messages", "m", {"mcp_servers": [{}]}, "mcp_servers"),
         ("messages", "m", {"context_management": {"edits": [{"type": "compact_1"}]}}, "context_"),
     ],
@@ -158,6 +168,10 @@ def test_a_ceiling_that_cannot_hold_is_refused_unsent(protocol, model, extra, re
     ("model", "extra"),
     [
         ("grok-4.20-non-reasoning", {}),
+        ("m", {"plugins": [{"id": "response-healing"}, {"id": "web", "enabled": False}]}),
+        ("m", {"plugins": [{"id": "file-parser", "pdf": {"engine": "native"}}]}),
+        ("m", {"enable_search": False}),
+        ("perplexity/sonar", {}),
         ("grok-4.3", {"reasoning_effort": "none"}),
         ("m", {"context_management": {"edits": [{"type": "clear_tool_uses_1"}]}}),
     ],
@@ -173,6 +187,30 @@ def test_a_setting_that_leaves_the_listed_price_needs_a_price_under_a_cost_ceili
         run(listed, extra, COST)
     given = Canned("messages", price=Price(8, 40, cache_write=16), **CLAUDE).llm
     assert run(listed, extra, TOKENS).final_output == run(given, extra, COST).final_output == "Hi."
+
+
+@pytest.mark.parametrize(
+    ("model", "extra", "reason"),
+    [
+        ("openai/gpt-4o-search-preview", {}, "per_request"),
+        ("perplexity/sonar-pro", {}, "per_request"),
+        ("m", {"modalities": ["text", "audio"]}, "modalities"),
+        ("m", {"prompt_cache_options": {"ttl": "12h"}}, "prompt_cache_options"),
+        ("m", {"service_tier": "ultrafast"}, "service_tier"),
+    ],
+)
+def test_fees_and_rates_that_are_not_listed_stop_only_a_cost_ceiling(model, extra, reason):
+    llm = Canned("chat", model=model).llm
+    with pytest.raises(UsageError, match=reason):
+        run(llm, extra, COST)
+    assert run(llm, extra, TOKENS).final_output == "Hi."
+
+
+def test_text_in_extra_body_is_reserved_for():
+    canned = Canned("responses")
+    with pytest.raises(BudgetExceeded):
+        run(canned.llm, {"instructions": "é" * 50_000}, TOKENS)
+    assert canned.requests == []
 
 
 def test_it_is_refused_wherever_the_model_and_the_ceiling_stand():
@@ -204,6 +242,15 @@ def test_pro_mode_reserves_for_reading_its_input_several_times():
     llm = billing("responses", {"input_tokens": 4000, "output_tokens": 9}, model="gpt-6-sol").llm
     config = LLMConfig(max_output_tokens=16, extra_body={"reasoning": {"mode": "pro"}})
     assert Runner.run(Agent("a", llm=llm, llm_config=config), "Hello", budget=TOKENS).error is None
+
+
+@pytest.mark.parametrize(
+    ("model", "is_pro_mode"), [("openai/gpt-5.6-sol-pro", True), ("gpt-5.5-pro", False)]
+)
+def test_pro_mode_may_be_asked_for_by_a_models_name(model, is_pro_mode):
+    agent = Agent("a", llm=Canned("chat", model=model).llm)
+    result = Runner.run(agent, "Hi", budget=BudgetConfig(token_budget=3000), raise_on_error=False)
+    assert isinstance(result.error, BudgetExceeded) == is_pro_mode
 
 
 def test_pro_mode_reserves_as_much_where_a_chat_model_sends_its_tools_to_responses():

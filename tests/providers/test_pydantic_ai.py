@@ -49,13 +49,17 @@ pytest.importorskip("pydantic_ai", reason="needs the pydantic-ai extra")
 pytest.importorskip("google.genai", reason="needs pydantic-ai-slim[google]")
 pytest.importorskip("boto3", reason="needs pydantic-ai-slim[bedrock]")
 
+from pydantic_ai.messages import ModelResponse, TextPart
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.test import TestModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.usage import RequestUsage
 
 from haltwise.providers.pydantic_ai import PydanticAILLM
+from haltwise.providers.wire import billing
 
 pytestmark = [pytest.mark.anyio, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -276,6 +280,25 @@ def test_the_listed_price_is_that_of_the_services_own_host(name, host):
         ({}, {"google_cached_content": "cachedContents/1"}, PRICE, "google_cached_content"),
         ({}, {"extra_body": {"service_tier": "priority"}}, None, "service_tier"),
         ({}, {"bedrock_service_tier": {"type": "priority"}}, None, "bedrock_service_tier"),
+        ({}, {"service_tier": "priority"}, None, "setting 'service_tier'"),
+        ({}, {"openai_service_tier": "scale"}, None, "openai_service_tier"),
+        ({}, {"groq_service_tier": "performance"}, None, "groq_service_tier"),
+        ({}, {"google_cloud_service_tier": "pt_then_priority"}, None, "google_cloud_service_tier"),
+        ({}, {"bedrock_performance_configuration": {"latency": "optimized"}}, None, "performance"),
+        ({}, {"bedrock_additional_model_requests_fields": {"speed": "fast"}}, None, "additional"),
+        ({}, {"anthropic_speed": "fast"}, None, "anthropic_speed"),
+        ({}, {"anthropic_inference_geo": "us"}, None, "anthropic_inference_geo"),
+        ({}, {"openrouter_models": ["dearer"]}, None, "openrouter_models"),
+        ({}, {"cache": {"retention": "12h"}}, None, "'cache'"),
+        ({}, {"openai_prompt_cache_options": {"ttl": "12h"}}, None, "prompt_cache_options"),
+        ({}, {"extra_body": {"cache_control": {"type": "ephemeral"}}}, PRICE, "cache_control"),
+        ({}, {"extra_body": {"plugins": [{"id": "web"}]}}, PRICE, "plugins"),
+        ({"model_name": "openai/gpt-4o:online"}, {}, PRICE, ":online"),
+        ({}, {"openrouter_preset": "desk"}, PRICE, "openrouter_preset"),
+        ({}, {"openai_native_tools": [{"type": "web_search"}]}, PRICE, "openai_native_tools"),
+        ({}, {"openai_conversation_id": "auto"}, PRICE, "openai_conversation_id"),
+        ({}, {"xai_previous_response_id": "r1"}, PRICE, "xai_previous_response_id"),
+        ({}, {"openai_context_management": [{"type": "compaction"}]}, PRICE, "context_management"),
     ],
 )
 async def test_a_ceiling_that_the_model_cannot_be_held_to_is_refused(
@@ -290,6 +313,56 @@ async def test_a_ceiling_that_the_model_cannot_be_held_to_is_refused(
         agent = Agent("a", llm=PydanticAILLM(model, price=price))
         await Runner.arun(agent, "Go.", budget=BudgetConfig(cost_budget=1))
     assert model.last_model_request_parameters is None
+
+
+def test_settings_that_keep_the_listed_price_are_not_refused():
+    settings = {
+        "service_tier": "flex",
+        "bedrock_service_tier": {"type": "default"},
+        "google_cloud_service_tier": "pt_then_on_demand",
+        "openai_prompt_cache_key": "fast-lane",
+        "openai_native_tools": [],
+    }
+    llm = PydanticAILLM(TestModel(settings=settings))
+    assert llm.why_unbounded(LLMConfig(), "cost_budget") is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "extra", "fits"),
+    [
+        ({"openai_reasoning_mode": "standard"}, {}, True),
+        ({"openai_reasoning_mode": "pro"}, {}, False),
+        ({"openrouter_reasoning": {"mode": "pro"}}, {}, False),
+        ({"extra_body": {"reasoning": {"mode": "pro"}}}, {}, False),
+        ({}, {"reasoning": {"mode": "pro"}}, False),
+    ],
+)
+async def test_pro_mode_reserves_for_reading_its_input_several_times(settings, extra, fits):
+    llm = PydanticAILLM(TestModel(settings=settings), price=PRICE)
+    agent = Agent("a", llm=llm, llm_config=LLMConfig(extra_body=extra))
+    result = await Go()(agent, budget=BudgetConfig(cost_budget=0.003))
+    assert result.error is None if fits else isinstance(result.error, BudgetExceeded)
+
+
+def replying(**fields):
+    """A model whose every response has these fields."""
+    return FunctionModel(lambda *_: ModelResponse([TextPart("Hi.")], **fields))
+
+
+@pytest.mark.parametrize(
+    "details", [{"service_tier": "priority"}, {"traffic_type": "ON_DEMAND_PRIORITY"}]
+)
+async def test_a_reply_is_charged_at_the_tier_that_it_names(details, monkeypatch):
+    listed = {None: Price(1, 0), ("service_tier", "priority"): Price(2, 0)}
+    monkeypatch.setattr(billing, "find_price", lambda model, url, tier: listed[tier])
+    llm = PydanticAILLM(replying(usage=RequestUsage(input_tokens=1000), provider_details=details))
+    assert (await Go()(Agent("a", llm=llm))).usage.cost == Decimal("0.002")
+    assert llm.highest_price == Price(2, 0)
+
+
+async def test_a_call_that_groq_rejected_is_the_models_failure():
+    llm = PydanticAILLM(replying(provider_name="groq", finish_reason="error"))
+    assert (await Go()(Agent("a", llm=llm))).error.kind == "bad_tool_call"
 
 
 @pytest.mark.parametrize(("cache", "rate"), [(False, None), (True, 1.25), ({"retention": "1h"}, 2)])
