@@ -34,19 +34,18 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     return {name.lower(): value.strip() for name, value in (headers or {}).items()}
 
 
-async def read_key(given: ApiKey | None, variables: Iterable[str]) -> str:
-    """The key for one request, or "" if there is none."""
-    if given is None:
-        key = next(filter(None, map(os.environ.get, variables)), "")
-    else:
-        key = given if isinstance(given, str) else await _call(given)
+def checked_key(key: str) -> str:
     key = key.strip()
     if not _fits_a_header(key):
         raise LLMError("the API key has a character that no header can carry.", kind="auth")
     return key
 
 
-async def _call(function: Callable[[], object]) -> str:
+def key_in_environment(variables: Iterable[str]) -> str:
+    return next(filter(None, map(os.environ.get, variables)), "")
+
+
+async def key_from(function: Callable[[], object]) -> str:
     try:
         # Renewing a token may be a blocking request, which must not hold up the other runs. The
         # list is there because trio refuses a coroutine as a thread's result.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from haltwise.budgets.errors import UsageError
@@ -14,23 +15,33 @@ _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 _OLLAMA_PORT = 11434
 
 
+class Server(NamedTuple):
+    """What connections lead to. If `direct`, it is on this machine, out of a proxy's reach."""
+
+    scheme: str
+    host: str
+    direct: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    """A server, and how to reach it.
+    """An address at a server, and the keys for it.
 
     Attributes:
-        url: Where requests go. Its path or query may hold a secret, so errors name `host`.
+        url: Where requests go. Its path or query may hold a secret, so errors name the host.
         key_env: The variables whose key is meant for this server.
         needs_key: It is a hosted service, which refuses a request that has no key.
-        direct: It runs on this machine, so a proxy could not reach it.
     """
 
     vendor: Vendor
     url: str = field(repr=False)
-    host: str
+    server: Server
     key_env: tuple[str, ...]
     needs_key: bool
-    direct: bool
+
+    @property
+    def host(self) -> str:
+        return self.server.host
 
 
 def parse_url(url: str, source: str = "base_url") -> SplitResult:
@@ -63,13 +74,13 @@ def locate(default: Vendor, named: Vendor | None, base_url: str | None, path: st
     prefix = base.path.rstrip("/")
     if not prefix and vendor.url_env and not path.startswith("/v1/"):
         prefix = vendor.path
+    direct = base.hostname in _LOOPBACK and vendor is not COMPATIBLE and not vendor.needs_key
     return Endpoint(
         vendor,
         base._replace(path=prefix + path, fragment="").geturl(),
-        base.netloc.lower(),
+        Server(base.scheme, base.netloc.lower(), direct),
         key_env,
         needs_key=vendor is owner and vendor.needs_key,
-        direct=base.hostname in _LOOPBACK and vendor is not COMPATIBLE and not vendor.needs_key,
     )
 
 

@@ -18,12 +18,15 @@ from weakref import WeakSet
 import anyio.lowlevel
 
 from haltwise.providers.errors import LLMError
-from haltwise.providers.http.endpoint import Endpoint
+from haltwise.providers.http.endpoint import Endpoint, Server
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
     import httpx2
+
+HEADERS = {"content-type": "application/json", "user-agent": "haltwise"}
+"""What every request has, unless it brings its own of the same name."""
 
 CONNECT_TIMEOUT = 10.0
 
@@ -36,10 +39,8 @@ class Response(Protocol):
 
     status: int
     headers: Mapping[str, str]
-
-    @property
-    def ended(self) -> bool:
-        """Whether `read` is known to have nothing left."""
+    ended: bool
+    """Whether `read` is known to have nothing left."""
 
     async def read(self) -> bytes:
         """What has arrived, or b"" at the end."""
@@ -74,7 +75,7 @@ class _Pools:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        self.by_server: dict[tuple[str, str, bool], Pool] = {}
+        self.by_server: dict[Server, Pool] = {}
         self.borrowed: WeakSet[Any] = WeakSet()
         self.process = os.getpid()
         self.lifetime = self._live()
@@ -93,9 +94,18 @@ class _Pools:
 _LOOPS: dict[Any, _Pools] = {}
 
 
+def running_loop() -> object:
+    """asyncio's loop, or trio's token. anyio alone takes several times as long to tell."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        task = None
+    return task.get_loop() if task else anyio.lowlevel.current_token().native_token
+
+
 async def pool_for(endpoint: Endpoint, client: httpx2.AsyncClient | None) -> Pool:
     """The running loop's pool for `endpoint`'s server, or else one around the user's `client`."""
-    loop = anyio.lowlevel.current_token().native_token
+    loop = running_loop()
     pools = _LOOPS.get(loop)
     if pools is None:
         _close_abandoned(exiting=False)
@@ -107,13 +117,14 @@ async def pool_for(endpoint: Endpoint, client: httpx2.AsyncClient | None) -> Poo
         # Trio's connections belong to no loop, so they may stay open.
         on_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
         return HttpxPool(client, pools.borrowed if on_asyncio else None)
-    server = (endpoint.url.partition(":")[0], endpoint.host, endpoint.direct)
-    if server not in pools.by_server:
-        pools.by_server[server] = _open(loop, *server)
-    return pools.by_server[server]
+    pool = pools.by_server.get(endpoint.server)
+    if pool is None:
+        pool = pools.by_server[endpoint.server] = _open(loop, endpoint.server)
+    return pool
 
 
-def _open(loop: object, scheme: str, host: str, direct: bool) -> Pool:
+def _open(loop: object, server: Server) -> Pool:
+    scheme, host, direct = server
     proxy = None if direct else _proxy(scheme, host)
     trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
     try:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import select
-from collections.abc import Mapping
-from contextlib import nullcontext
-from functools import lru_cache, partial
+from collections.abc import Callable, Mapping
+from functools import partial
 from io import BytesIO
 from ssl import SSLContext
 from typing import Any, Self
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -19,18 +18,14 @@ from anyio.lowlevel import cancel_shielded_checkpoint
 
 from haltwise.providers.errors import LLMError
 from haltwise.providers.http.failures import dropped, silent, unreachable
-from haltwise.providers.http.transport import CONNECT_TIMEOUT, KEEP_ALIVE, hangs_up
+from haltwise.providers.http.transport import CONNECT_TIMEOUT, HEADERS, KEEP_ALIVE, hangs_up
+from haltwise.providers.http.watchdog import Watchdog
 
 _FAILURES = (aiohttp.ClientError, HttpProcessingError, OSError)
 _BAD_ROUTE = (aiohttp.ClientHttpProxyError, aiohttp.InvalidURL)
 
 # aiohttp warns of a larger body unless it comes as a file.
 _PLAIN_BODY = 2**20
-
-# asyncio buffers twice this much before a write has to wait for the server.
-_SENT_AT_ONCE = 2**15
-
-_timeouts = lru_cache(partial(aiohttp.ClientTimeout, connect=CONNECT_TIMEOUT))
 
 
 class AiohttpPool:
@@ -40,22 +35,23 @@ class AiohttpPool:
         self._session = aiohttp.ClientSession(
             connector=_Connector(limit=0, keepalive_timeout=KEEP_ALIVE, ssl=tls or True),
             cookie_jar=aiohttp.DummyCookieJar(),
+            headers=HEADERS,
             proxy=proxy,
             response_class=_Response,
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT),
         )
+        # aiohttp's own limit on reading sets two timers for each request, and starts only once
+        # the body is sent, though a server may never take a long one.
+        self._watchdog = Watchdog()
 
     async def post(
         self, url: str, headers: dict[str, str], body: bytes, silence: float
     ) -> AiohttpResponse:
-        limits = _timeouts(sock_read=silence)
         data = body if len(body) <= _PLAIN_BODY else BytesIO(body)
         try:
-            # sock_read starts only once the body is sent, and a server may never take a long one.
-            async with asyncio.timeout(silence) if len(body) > _SENT_AT_ONCE else nullcontext():
-                response = await self._session.post(
-                    url, data=data, headers=headers, allow_redirects=False, timeout=limits
-                )
-            return AiohttpResponse(response, silence)
+            sending = self._session.post(url, data=data, headers=headers, allow_redirects=False)
+            response = await self._watchdog.wait_for(sending, silence)
+            return AiohttpResponse(response, self._watchdog, silence)
         except _FAILURES as cause:
             error = _failure(cause, silence)
         except asyncio.CancelledError:
@@ -66,6 +62,7 @@ class AiohttpPool:
         raise error
 
     async def aclose(self) -> None:
+        self._watchdog.stop()
         await self._session.close()
 
 
@@ -77,28 +74,31 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._used: WeakSet[object] = WeakSet()
+        self._readable: WeakKeyDictionary[object, Callable[[], object]] = WeakKeyDictionary()
 
     async def connect(self, *args: Any, **options: Any) -> Connection:
         while True:
             connection = await super().connect(*args, **options)
-            # A new TLS connection has session tickets to read, so only a used one is tested.
-            if connection.protocol not in self._used or not _has_unread(connection):
-                self._used.add(connection.protocol)
+            readable = self._readable.get(connection.protocol)
+            if readable is None:
+                # A new TLS connection has session tickets to read, so only a used one is tested.
+                if (transport := connection.transport) and not transport.is_closing():
+                    self._readable[connection.protocol] = _test_for_input(transport)
+                return connection
+            # Between requests, all that there can be to read is that it has been closed.
+            if not readable():
                 return connection
             connection.close()
 
 
-def _has_unread(connection: Connection) -> bool:
-    """Whether the socket is readable. Between requests, that means that it has been closed."""
-    if connection.transport is None:
-        return True
-    socket = connection.transport.get_extra_info("socket")
+def _test_for_input(transport: asyncio.Transport) -> Callable[[], object]:
+    """A function that tells whether the transport's socket is readable."""
+    socket = transport.get_extra_info("socket")
     if not hasattr(select, "poll"):  # Windows. Elsewhere, select() fails on high descriptors.
-        return bool(select.select([socket], [], [], 0)[0])
+        return lambda: select.select([socket], [], [], 0)[0]
     poller = select.poll()
     poller.register(socket, select.POLLIN)
-    return bool(poller.poll(0))
+    return partial(poller.poll, 0)
 
 
 class _Response(aiohttp.ClientResponse):
@@ -116,22 +116,25 @@ class _Response(aiohttp.ClientResponse):
 class AiohttpResponse:
     """A `Response` on aiohttp."""
 
-    def __init__(self, response: aiohttp.ClientResponse, silence: float) -> None:
+    def __init__(
+        self, response: aiohttp.ClientResponse, watchdog: Watchdog, silence: float
+    ) -> None:
         self._response = response
+        self._watchdog = watchdog
         self._silence = silence
         self._error: LLMError | None = None
         self.status = response.status
         self.headers: Mapping[str, str] = response.headers
-
-    @property
-    def ended(self) -> bool:
-        return self._error is None and self._response.content.at_eof()
+        self.ended = False
 
     async def read(self) -> bytes:
         content = self._response.content
         if self._error is None:
             try:
-                return await content.readany()
+                chunk = content.read_nowait()
+                chunk = chunk or await self._watchdog.wait_for(content.readany(), self._silence)
+                self.ended = content.at_eof()
+                return chunk
             except _FAILURES as cause:
                 self._error = _failure(cause, self._silence)
             # aiohttp reports a failure ahead of the bytes that came before it, which may hold
@@ -142,9 +145,8 @@ class AiohttpResponse:
         raise self._error
 
     async def aclose(self) -> None:
-        if self._response.content.is_eof():
-            self._response.release()
-        else:
+        # At the end of a body, aiohttp gives the connection back by itself.
+        if not self._response.closed:
             self._response.close()
             await _finish_closing()
 

@@ -15,7 +15,7 @@ import httpx2
 
 from haltwise.providers.errors import LLMError
 from haltwise.providers.http.failures import dropped, silent, unreachable
-from haltwise.providers.http.transport import CONNECT_TIMEOUT, KEEP_ALIVE
+from haltwise.providers.http.transport import CONNECT_TIMEOUT, HEADERS, KEEP_ALIVE
 
 _FAILURES = (httpx2.HTTPError, httpx2.InvalidURL, OSError)
 _NEVER_SENT = (
@@ -55,7 +55,7 @@ class HttpxPool:
         client, limits = self._client, self._client.timeout
         if limits == _HTTPX_DEFAULT:
             limits = httpx2.Timeout(silence, connect=CONNECT_TIMEOUT)
-        silence = limits.read or silence
+        silence, headers = limits.read or silence, HEADERS | headers
         if self._borrowed is not None and current_thread() is not main_thread():
             # The client would hand an idle connection to another thread, whose loop cannot use it.
             headers = {"connection": "close", **headers}

@@ -41,7 +41,7 @@ def _fields(name: str, value: Any) -> Mapping[str, Any]:
             return {"service_tier": value}
         case "bedrock_performance_configuration", {"latency": speed}:
             return {"speed": speed}
-        case "bedrock_additional_model_requests_fields", {**fields}:
+        case "bedrock_additional_model_requests_fields", dict(fields):
             return fields
         case "cache", "12h" | {"retention": "12h"}:
             return {"prompt_cache_options": {"ttl": "12h"}}

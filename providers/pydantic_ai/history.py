@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from urllib.parse import urlsplit
@@ -93,10 +94,10 @@ class Conversation:
     def _call_id(self, call_id: str) -> str:
         profile = self._model.profile
         if length := profile.get("tool_call_id_length"):
-            return sendable.identifier(call_id, f"[A-Za-z0-9]{{{length}}}")
+            return sendable.identifier(call_id, re.compile(f"[A-Za-z0-9]{{{length}}}"))
         # Kimi goes astray unless its ids, such as "functions.add:0", come back as it wrote them.
         others = "_.:-" if "kimi" in self._model.model_name.lower() else "_-"
-        return sendable.identifier(call_id, f"[A-Za-z0-9{others}]{{1,40}}")
+        return sendable.identifier(call_id, re.compile(f"[A-Za-z0-9{others}]{{1,40}}"))
 
 
 def _content(part: str | items.Media) -> ai.UserContent | None:

@@ -8,7 +8,6 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-import anyio
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model, parse_model_id
@@ -22,6 +21,7 @@ from haltwise.providers.config import LLMConfig
 from haltwise.providers.deltas import OnDelta
 from haltwise.providers.errors import LLMError
 from haltwise.providers.families import family_of
+from haltwise.providers.http.transport import running_loop
 from haltwise.providers.llm import Ceiling, LLMRequest, LLMResponse
 from haltwise.providers.pydantic_ai import bill
 from haltwise.providers.pydantic_ai.boto import no_boto_retries
@@ -125,7 +125,7 @@ class PydanticAILLM(BilledAdapter):
     async def _ask(self, request: LLMRequest, on_delta: OnDelta | None) -> LLMResponse:
         model = self._model()
         inner = _innermost(model)
-        reply = ModelReply(request, over_network=inner.base_url is not None)
+        reply = ModelReply(request, on_delta is not None, over_network=inner.base_url is not None)
         await self._hold_open(model)
         with classified(self.name), no_boto_retries(inner):
             sent, origin, output_tool = translate(request, inner)
@@ -150,7 +150,7 @@ class PydanticAILLM(BilledAdapter):
 
         A model closes them when its last `async with` ends, and opens new ones at the next.
         """
-        loop = anyio.lowlevel.current_token().native_token
+        loop = running_loop()
 
         async def lifetime() -> AsyncGenerator[None, None]:
             try:

@@ -8,6 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.errors import ErrorKind, LLMError
+from haltwise.providers.http.vendors import COMPATIBLE
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMRequest, Stop
 from haltwise.providers.wire.reply import Piece, Reply
@@ -24,8 +25,8 @@ _STOPS: dict[str | None, Stop] = {
 class ModelReply(Reply):
     """One response of a pydantic-ai model. A stream's events give only its deltas."""
 
-    def __init__(self, request: LLMRequest, over_network: bool) -> None:
-        super().__init__(request)
+    def __init__(self, request: LLMRequest, streamed: bool, over_network: bool) -> None:
+        super().__init__(request, COMPATIBLE, streamed)
         self._over_network = over_network
         self._pieces: list[Piece] = []
         self._calls: dict[int, tuple[str, str]] = {}

@@ -14,7 +14,14 @@ from haltwise.budgets.price import Price
 from haltwise.providers.deltas import OnDelta
 from haltwise.providers.errors import LLMError, unsendable
 from haltwise.providers.families import family_of
-from haltwise.providers.http.credentials import ApiKey, checked_headers, read_key, without_secrets
+from haltwise.providers.http.credentials import (
+    ApiKey,
+    checked_headers,
+    checked_key,
+    key_from,
+    key_in_environment,
+    without_secrets,
+)
 from haltwise.providers.http.endpoint import Endpoint, locate, parse_url
 from haltwise.providers.http.failures import in_one_line
 from haltwise.providers.http.transport import pool_for
@@ -34,12 +41,16 @@ MAX_SILENCE = 600.0
 _COUNT_MARGIN = 50
 """One token in this many is added to a provider's count, which Anthropic calls an estimate."""
 
+_DERIVED = ("price", "_endpoint", "_writer", "_responses_writer", "_tier_price", "_last_headers")
+"""What an adapter works out from its settings, its environment and its replies."""
+
 
 class HTTPAdapter(BilledAdapter):
     """A model behind one of the three HTTP protocols. A subclass names the protocol's `Writer`."""
 
     _writer_type: ClassVar[type[Writer]]
     _default_vendor: ClassVar[str] = "openai"
+    _last_headers: tuple[str | None, dict[str, str]] = (None, {})
 
     def __init__(
         self,
@@ -95,8 +106,7 @@ class HTTPAdapter(BilledAdapter):
                 f"{self!r} cannot be pickled, because its http_client holds open connections. "
                 "Use headers= and api_key= in its place, or make the adapter in each process."
             )
-        derived = ("price", "_endpoint", "_writer", "_responses_writer", "_tier_price")
-        return {name: value for name, value in vars(self).items() if name not in derived}
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
 
     @property
     def name(self) -> str:
@@ -177,7 +187,7 @@ class HTTPAdapter(BilledAdapter):
             response = await pool.post(writer.endpoint.url, headers, body, silence)
             del body  # A long history need not stay in memory twice while the model answers.
             try:
-                reply = writer.reply_type(request, writer.vendor)
+                reply = writer.reply_type(request, writer.vendor, on_delta is not None)
                 answer = await read_reply(response, reply, on_delta, origin, output_tool)
             finally:
                 await response.aclose()
@@ -195,12 +205,21 @@ class HTTPAdapter(BilledAdapter):
         return answer
 
     async def _headers(self, writer: Writer) -> dict[str, str]:
-        endpoint = writer.endpoint
-        key = await read_key(self._api_key, endpoint.key_env)
-        if not key and endpoint.needs_key and not self._signed_in(endpoint):
-            problem = f"it needs an API key. Set {endpoint.key_env[0]} or pass api_key."
-            raise LLMError(problem, kind="auth")
-        return writer.headers(key, callable(self._api_key)) | self._extra_headers
+        """Those of the last request, unless the key has changed."""
+        key, endpoint = self._api_key, writer.endpoint
+        if key is None:
+            key = key_in_environment(endpoint.key_env)
+        elif not isinstance(key, str):
+            key = await key_from(key)
+        last_key, headers = self._last_headers
+        if key != last_key:
+            sent = checked_key(key)
+            if not sent and endpoint.needs_key and not self._signed_in(endpoint):
+                problem = f"it needs an API key. Set {endpoint.key_env[0]} or pass api_key."
+                raise LLMError(problem, kind="auth")
+            headers = writer.headers(sent, callable(self._api_key)) | self._extra_headers
+            self._last_headers = key, headers
+        return headers
 
     def _signed_in(self, endpoint: Endpoint) -> bool:
         """Whether the user's own headers or client carry the credentials."""

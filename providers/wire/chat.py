@@ -15,7 +15,6 @@ from haltwise.providers.wire.adapter import HTTPAdapter
 from haltwise.providers.wire.chat_reply import ChatReply
 from haltwise.providers.wire.extra_body import reasoning_effort
 from haltwise.providers.wire.reply import Piece
-from haltwise.providers.wire.responses import ResponsesWriter
 from haltwise.providers.wire.strict import described
 from haltwise.providers.wire.values import Json
 from haltwise.providers.wire.writer import Writer
@@ -67,7 +66,7 @@ class ChatWriter(Writer):
         for fields, item in pieces:
             if isinstance(item, ToolCall):
                 function = sendable.function(item)
-                call_id = sendable.identifier(item.id, vendor.call_ids)
+                call_id = sendable.identifier(item.id, self._call_ids)
                 calls.append({"id": call_id, "type": "function", "function": function, **fields})
             else:
                 message |= fields
@@ -90,13 +89,15 @@ class ChatWriter(Writer):
     ) -> list[Json]:
         names = {call.id: call.name for call in calls} if self.vendor.names_results else {}
         items: list[Json] = []
+        media: tuple[Media, ...] = ()
         for result in results:
-            call_id = sendable.identifier(result.call_id, self.vendor.call_ids)
+            call_id = sendable.identifier(result.call_id, self._call_ids)
             items.append({"role": "tool", "tool_call_id": call_id, "content": result.content})
             if result.call_id in names:
                 items[-1]["name"] = sendable.name(names[result.call_id])
+            media += result.media
         # A tool message holds only text, and nothing may stand between two of them.
-        if media := tuple(part for result in results for part in result.media):
+        if media:
             items += self._user(UserMessage(media), True, filler)
         return items
 
@@ -142,4 +143,6 @@ class OpenAIChat(HTTPAdapter):
 
     @cached_property
     def _responses_writer(self) -> Writer:
+        from haltwise.providers.wire.responses import ResponsesWriter
+
         return ResponsesWriter(self.model, self._locate(ResponsesWriter.path))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.errors import ErrorKind, LLMError
 from haltwise.providers.http.failures import interruption
-from haltwise.providers.http.vendors import Vendor
+from haltwise.providers.http.vendors import VENDORS, Vendor
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMRequest, Stop
 from haltwise.providers.wire.reply import Piece, Reply
@@ -28,18 +27,20 @@ _FAILED: dict[str, ErrorKind] = {
     "MALFORMED_FUNCTION_CALL": "bad_tool_call",
 }
 
+_REASONING_FIELDS = {name for vendor in VENDORS.values() for name in vendor.reasoning}
+
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
-@dataclass(slots=True)
 class _Call:
     """A tool call whose fragments are still arriving."""
 
-    index: int
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    fields: Json = field(default_factory=dict)
+    id = name = ""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.arguments: list[str] = []
+        self.fields: Json = {}
 
 
 class _ThinkTag:
@@ -89,8 +90,8 @@ class _ThinkTag:
 class ChatReply(Reply):
     """A Chat Completions reply. A whole message is read as a stream's only delta."""
 
-    def __init__(self, request: LLMRequest, vendor: Vendor) -> None:
-        super().__init__(request, vendor)
+    def __init__(self, request: LLMRequest, vendor: Vendor, streamed: bool) -> None:
+        super().__init__(request, vendor, streamed)
         self._tag = _ThinkTag()
         self._text: list[str] = []
         self._refusal: list[str] = []
@@ -146,7 +147,8 @@ class ChatReply(Reply):
             self.stop = "refusal"
             return [({}, "".join(self._refusal))]
         fields = {name: _joined(name, parts) for name, parts in self._reasoning.items()}
-        pieces: list[Piece] = [(fields, "".join(self._text) + self._tag.rest())]
+        text = "".join(self._text) + self._tag.rest() if self._text else ""
+        pieces: list[Piece] = [(fields, text)]
         for call in self._calls:
             arguments = "".join(call.arguments) or "{}"
             pieces.append((call.fields, ToolCall(call.id, call.name, arguments)))
@@ -156,6 +158,8 @@ class ChatReply(Reply):
         self.complete = True
         if choice.get("error"):
             raise interruption(choice, billed)
+        if reason in ("stop", "tool_calls"):
+            return
         # Gemini writes a category and then a detail, as in "content_filter: SAFETY".
         category, _, detail = reason.partition(": ")
         if kind := _FAILED.get(detail or category):
@@ -187,14 +191,15 @@ class ChatReply(Reply):
 
     def _take_others(self, delta: Json) -> None:
         """Take a delta's calls, refusal and reasoning."""
-        self._think(_thought_in(delta))
+        if not _REASONING_FIELDS.isdisjoint(delta):
+            self._think(_thought_in(delta))
+            for name in self._vendor.reasoning:
+                if value := delta.get(name):
+                    self._reasoning.setdefault(name, []).append(value)
         for call in delta.get("tool_calls") or ():
             self._take_call(call)
         if refusal := delta.get("refusal"):
             self._refusal.append(string(refusal))
-        for name in self._vendor.reasoning:
-            if value := delta.get(name):
-                self._reasoning.setdefault(name, []).append(value)
 
     def _take_call(self, fragment: Json) -> None:
         function = fragment.get("function") or {}
@@ -209,10 +214,10 @@ class ChatReply(Reply):
             self._calls.append(call)
         call.id, call.name = call.id or call_id, call.name or name
         arguments = function.get("arguments")
-        whole = isinstance(arguments, dict)
-        call.arguments.append(dump(arguments).decode() if whole else string(arguments))
-        self._add_arguments(call.index, call.id, call.name, call.arguments[-1])
-        if "extra_content" in self._vendor.reasoning and fragment.get("extra_content"):
+        text = dump(arguments).decode() if isinstance(arguments, dict) else string(arguments)
+        call.arguments.append(text)
+        self._add_arguments(call.index, call.id, call.name, text)
+        if fragment.get("extra_content") and "extra_content" in self._vendor.reasoning:
             call.fields["extra_content"] = fragment["extra_content"]
 
 

@@ -53,11 +53,13 @@ def rejected_field(error: LLMError, extra: Mapping[str, Any]) -> str | None:
 
 
 def reasoning_effort(extra: Mapping[str, Any]) -> Any:
+    if not extra:
+        return None
     return extra.get("reasoning_effort") or nested(extra, "reasoning", "effort")
 
 
 def reasoning_is_on(family: Family, extra: Mapping[str, Any]) -> bool:
-    asked = extra and (reasoning_effort(extra) or nested(extra, "thinking", "type"))
+    asked = reasoning_effort(extra) or nested(extra, "thinking", "type")
     return asked not in ("none", "disabled") if asked else family.reasons
 
 

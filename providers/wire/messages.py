@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     import httpx2
 
 _VERSION = "2023-06-01"
-_CALL_IDS = r"[A-Za-z0-9_-]{1,64}"
 _MIN_THINKING = 1024
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
 
@@ -43,6 +42,7 @@ class MessagesWriter(Writer):
     protocol = "messages"
     path = "/v1/messages"
     reply_type = MessagesReply
+    call_ids = r"[A-Za-z0-9_-]{1,64}"
     count_path = "/count_tokens"
     count_fields = ("model", "system", "thinking", "tool_choice", "output_config")
 
@@ -123,7 +123,7 @@ class MessagesWriter(Writer):
             blank = isinstance(item, str) and not item.strip()
             gap = blank and bool(blocks) and blocks[-1]["type"] in _THINKING_BLOCKS
             if isinstance(item, ToolCall):
-                call_id = sendable.identifier(item.id, _CALL_IDS)
+                call_id = sendable.identifier(item.id, self._call_ids)
                 call = {"name": sendable.name(item.name), "input": sendable.parsed_arguments(item)}
                 blocks.append({"type": "tool_use", "id": call_id, **call})
             elif item is None:
@@ -139,7 +139,7 @@ class MessagesWriter(Writer):
     ) -> list[Json]:
         blocks = []
         for result in results:
-            call_id = sendable.identifier(result.call_id, _CALL_IDS)
+            call_id = sendable.identifier(result.call_id, self._call_ids)
             block: Json = {"type": "tool_result", "tool_use_id": call_id}
             if result.media:
                 block["content"] = _blocks((Text(result.content), *result.media)) or filler

@@ -36,8 +36,8 @@ _DELTA_FIELDS = {
 class MessagesReply(Reply):
     """A Messages reply. Its blocks are collected by index, and joined at the end."""
 
-    def __init__(self, request: LLMRequest, vendor: Vendor) -> None:
-        super().__init__(request, vendor)
+    def __init__(self, request: LLMRequest, vendor: Vendor, streamed: bool) -> None:
+        super().__init__(request, vendor, streamed)
         self._blocks: dict[int, Json] = {}
         self._deltas: dict[tuple[int, str], list[str]] = {}
         self._counts: Json = {}

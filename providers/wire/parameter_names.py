@@ -10,7 +10,7 @@ from haltwise.providers.llm import Schema
 from haltwise.providers.wire import sendable
 from haltwise.providers.wire.values import Json, dump
 
-_ACCEPTED = r"[A-Za-z0-9_.-]{1,64}"
+_ACCEPTED = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 def stand_ins(schema: Schema) -> dict[str, str]:
@@ -19,7 +19,7 @@ def stand_ins(schema: Schema) -> dict[str, str]:
         schema.memo["stand-ins"] = {
             name: f"{sendable.name(name)[:50]}_{sendable.identifier(name, _ACCEPTED)}"
             for name in schema.schema["properties"]
-            if not re.fullmatch(_ACCEPTED, name)
+            if not _ACCEPTED.fullmatch(name)
         }
     found: dict[str, str] = schema.memo["stand-ins"]
     return found

@@ -68,8 +68,8 @@ async def read_count(http: Response) -> int:
 async def _read_whole(http: Response, limit: int) -> bytes:
     chunks, size = [], 0
     while not http.ended:
-        chunks.append(await http.read())
-        size += len(chunks[-1])
+        chunks.append(chunk := await http.read())
+        size += len(chunk)
         if size > limit:
             raise _too_large(limit)
     return b"".join(chunks)

@@ -9,7 +9,7 @@ from typing import Any
 
 from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.deltas import ArgumentsDelta, Delta, ReasoningDelta
-from haltwise.providers.http.vendors import COMPATIBLE, Vendor
+from haltwise.providers.http.vendors import Vendor
 from haltwise.providers.items import AssistantMessage, Native, ToolCall
 from haltwise.providers.llm import LLMRequest, LLMResponse, Stop
 from haltwise.providers.wire.origin import Origin
@@ -17,6 +17,8 @@ from haltwise.providers.wire.values import Json, nested, tokens
 
 Piece = tuple[Json, str | ToolCall | None]
 """A part of a reply: the fields that only its origin understands, then its text or its call."""
+
+_USUAL_TIERS = (None, "default", "standard")
 
 
 class Reply(ABC):
@@ -38,7 +40,8 @@ class Reply(ABC):
     usage: TokenUsage | None = None
     tier: tuple[str, str] | None = None
 
-    def __init__(self, request: LLMRequest, vendor: Vendor = COMPATIBLE) -> None:
+    def __init__(self, request: LLMRequest, vendor: Vendor, streamed: bool) -> None:
+        self._streamed = streamed
         self._request = request
         self._vendor = vendor
         self._news: list[Delta] = []
@@ -76,7 +79,7 @@ class Reply(ABC):
         return [*news, rest] if rest else news
 
     def _say(self, text: str) -> None:
-        if text:
+        if text and self._streamed:
             self._news.append(text)
 
     def _think(self, text: str, paragraph: object = None) -> None:
@@ -88,7 +91,7 @@ class Reply(ABC):
             self._news.append(ReasoningDelta(gap + text))
 
     def _add_arguments(self, index: int, call_id: str, name: str, text: str) -> None:
-        if text:
+        if text and self._streamed:
             self._news.append(ArgumentsDelta(index, call_id, name, text))
 
     # The whole reply.
@@ -112,7 +115,7 @@ class Reply(ABC):
 
     def _take_tier(self, fields: Json) -> None:
         for name in ("service_tier", "speed"):
-            if isinstance(tier := fields.get(name), str) and tier not in ("default", "standard"):
+            if (tier := fields.get(name)) not in _USUAL_TIERS and isinstance(tier, str):
                 self.tier = (name, tier)
 
     def response(self, origin: Origin, output_tool: str | None) -> LLMResponse:
@@ -125,7 +128,8 @@ class Reply(ABC):
                 calls.append(item)
             elif item:
                 text += item
-            has_fields = has_fields or bool(fields)
+            if fields:
+                has_fields = True
         native = None
         if has_fields:
             native = Native(origin.text, [[fields, _slot(item)] for fields, item in pieces])

@@ -17,8 +17,6 @@ from haltwise.providers.wire.strict import described
 from haltwise.providers.wire.values import Json
 from haltwise.providers.wire.writer import Writer
 
-_CALL_IDS = r"[A-Za-z0-9_.:-]{1,64}"
-
 # Fields of Chat Completions, and where this protocol has them.
 _RENAMED = {"reasoning_effort": ("reasoning", "effort"), "verbosity": ("text", "verbosity")}
 
@@ -30,6 +28,7 @@ class ResponsesWriter(Writer):
     path = "/responses"
     reply_type = ResponsesReply
     history_field = "input"
+    call_ids = r"[A-Za-z0-9_.:-]{1,64}"
     count_path = "/input_tokens"
     count_fields = (
         *("model", "instructions", "reasoning", "text", "personality"),
@@ -97,7 +96,8 @@ class ResponsesWriter(Writer):
         items: list[Json] = []
         for fields, item in pieces:
             if isinstance(item, ToolCall):
-                call, call_id = sendable.function(item), sendable.identifier(item.id, _CALL_IDS)
+                call = sendable.function(item)
+                call_id = sendable.identifier(item.id, self._call_ids)
                 items.append({"type": "function_call", "call_id": call_id, **call, **fields})
             elif item is None:
                 items.append(fields)
@@ -117,7 +117,7 @@ class ResponsesWriter(Writer):
             if result.media:
                 text = [result.content] if result.content else []
                 output = [_part(part) for part in (*text, *sendable.contents(result.media))]
-            call_id = sendable.identifier(result.call_id, _CALL_IDS)
+            call_id = sendable.identifier(result.call_id, self._call_ids)
             items.append({"type": "function_call_output", "call_id": call_id, "output": output})
         return items
 

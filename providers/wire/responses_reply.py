@@ -20,8 +20,8 @@ class ResponsesReply(Reply):
     message, as before a call, and no output type is due. So a stream holds it until the end.
     """
 
-    def __init__(self, request: LLMRequest, vendor: Vendor) -> None:
-        super().__init__(request, vendor)
+    def __init__(self, request: LLMRequest, vendor: Vendor, streamed: bool) -> None:
+        super().__init__(request, vendor, streamed)
         self._cap = output_cap(request) if vendor.hides_length else None
         self._muted = False
         self._calls: dict[int, tuple[str, str]] = {}

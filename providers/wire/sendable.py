@@ -6,6 +6,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from pydantic_core import from_json
 
@@ -33,14 +34,15 @@ def function(call: ToolCall) -> Json:
     return {"name": name(call.name), "arguments": arguments(call)}
 
 
+@lru_cache(maxsize=1024)
 def name(given: str) -> str:
     """A name that every provider takes. A model may call a tool by any name, such as "a.b"."""
     return _NOT_IN_A_NAME.sub("_", given)[:64] or "_"
 
 
-def identifier(given: str, accepted: str) -> str:
+def identifier(given: str, accepted: re.Pattern[str]) -> str:
     """`given` if it matches `accepted`, or else a stand-in that every provider takes."""
-    if re.fullmatch(accepted, given):
+    if accepted.fullmatch(given):
         return given
     digest = hashlib.sha256(given.encode(errors="replace")).digest()
     return base64.b32encode(digest)[:9].decode()

@@ -28,7 +28,7 @@ def dump(value: object) -> bytes:
 def nested(value: Any, *path: str) -> Any:
     """What `value` holds at `path`, or None if there is nothing."""
     for name in path:
-        if not value or not isinstance(value, Mapping):
+        if not value or not isinstance(value, (dict, Mapping)):  # The first is the quicker test.
             return None
         value = value.get(name)
     return value
@@ -36,17 +36,17 @@ def nested(value: Any, *path: str) -> Any:
 
 def string(value: object) -> str:
     """A reply's field as text, where null is empty."""
-    if value is None:
-        return ""
-    if not isinstance(value, str):
+    if isinstance(value, str):
+        return value
+    if value is not None:
         raise TypeError("expected a string")
-    return value
+    return ""
 
 
-def tokens(value: object) -> int:
+def tokens(value: Any) -> int:
     """A reply's field as a count, where null is 0."""
     if value is None:
         return 0
-    if not isinstance(value, (int, float)) or not 0 <= value < 2**53:
-        raise TypeError("expected a count of tokens")
+    if not 0 <= value < 2**53:  # What is no number raises here.
+        raise ValueError("expected a count of tokens")
     return int(value)

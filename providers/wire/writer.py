@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from haltwise.budgets.config import MAX_OUTPUT_CAP
 from haltwise.providers.config import LLMConfig
+from haltwise.providers.errors import LLMError
 from haltwise.providers.families import family_of
 from haltwise.providers.history import History
 from haltwise.providers.http.endpoint import Endpoint
@@ -35,12 +37,13 @@ class _Head(NamedTuple):
     output_tool: str | None
 
 
-class _Encoded(NamedTuple):
+class _Encoded:
     """The first `length` messages of a history, and the origin of a reply that follows them."""
 
-    origin: Origin
-    length: int = 0
-    items: bytes = b""
+    __slots__ = ("items", "length", "origin")
+
+    def __init__(self, origin: Origin, length: int, items: bytes) -> None:
+        self.origin, self.length, self.items = origin, length, items
 
 
 class Writer(ABC):
@@ -50,6 +53,8 @@ class Writer(ABC):
     path: ClassVar[str]
     reply_type: ClassVar[type[Reply]]
     history_field: ClassVar[str] = "messages"
+    call_ids: ClassVar[str | None] = None
+    """The call ids that it accepts, unless that is up to the vendor."""
     count_path: ClassVar[str] = ""
     """What follows `path` where tokens are counted."""
     count_fields: ClassVar[tuple[str, ...]] = ()
@@ -60,6 +65,7 @@ class Writer(ABC):
         self.endpoint = endpoint
         self.vendor = endpoint.vendor
         self.family = family_of(model)
+        self._call_ids = re.compile(self.call_ids or self.vendor.call_ids)
         # One host may serve many makers' models, and each rejects the others' signatures.
         self._origin = Origin(f"{self.protocol} {endpoint.host} {model}")
         self._heads: dict[object, tuple[_Head, object]] = {}
@@ -106,11 +112,10 @@ class Writer(ABC):
 
     def headers(self, key: str, is_token: bool) -> dict[str, str]:
         """The protocol's headers. `is_token` says that `key` came from a function."""
-        headers = {"content-type": "application/json", "user-agent": "haltwise"}
-        if key:
-            bare = None if is_token and self.vendor.bearer_tokens else self.vendor.key_header
-            headers[bare or "authorization"] = key if bare else f"Bearer {key}"
-        return headers
+        if not key:
+            return {}
+        bare = None if is_token and self.vendor.bearer_tokens else self.vendor.key_header
+        return {bare: key} if bare else {"authorization": f"Bearer {key}"}
 
     def output_limit(self, request: LLMRequest) -> int:
         most = self.family.max_output
@@ -134,11 +139,18 @@ class Writer(ABC):
         return b"".join((head.text, comma, history.items, b"]}")), history.origin, head.output_tool
 
     def _head(self, request: LLMRequest, stream: bool) -> _Head:
-        if request.config.extra_body:  # It is the user's own dict, which may change.
+        config = request.config
+        try:
+            # It is the user's own dict, which may change.
+            extra = dump(config.extra_body) if config.extra_body else None
+        except LLMError:
             return self._write_head(request, stream)
-        objects = (request.config, request.tools, request.output, request.phrases)
         key = (
-            *map(id, objects),
+            id(config),
+            id(request.tools),
+            id(request.output),
+            id(request.phrases),
+            extra,
             request.instructions,
             request.state_instructions,
             request.max_output_tokens,
@@ -151,6 +163,7 @@ class Writer(ABC):
             if len(self._heads) >= _KEPT_HEADS:
                 self._heads.clear()
             # The objects are kept too, so that no other takes one of their ids.
+            objects = (config, request.tools, request.output, request.phrases)
             kept = self._heads[key] = self._write_head(request, stream), objects
         return kept[0]
 
@@ -203,24 +216,26 @@ class Writer(ABC):
         memo = messages.memo if isinstance(messages, History) else {}
         key = (self._origin, self.vendor.name, filler)
         known: _Encoded | None = memo.get(key)
-        if known and known.length > len(messages):
+        length = len(messages)
+        if known and known.length > length:
             known, memo = None, {}  # An earlier view, which must not displace the later one.
-        if known is None or known.origin.start != first.start:
-            known = _Encoded(first)
-        chunks, origin = [known.items] if known.items else [], known.origin
-        previous, *new = messages[known.length - 1 :] if known.length else (None, *messages)
+        if known and known.length and known.origin.start == first.start:
+            origin, chunks = known.origin, [known.items]
+            previous, *new = messages[known.length - 1 :]
+        else:
+            origin, chunks = first, []
+            previous, *new = None, *messages
         for turn in _turns(new):
-            if isinstance(turn, AssistantMessage):
-                items = self._assistant(replay(turn, origin), filler)
-            elif isinstance(turn, UserMessage):
-                items = self._user(turn, isinstance(previous, ToolResult), filler)
-            else:
+            if isinstance(turn, list):
                 calls = previous.calls if isinstance(previous, AssistantMessage) else ()
-                items = self._results(turn, calls, filler)
-            previous = turn[-1] if isinstance(turn, list) else turn
-            chunks.append(dump(items)[1:-1])
-            origin = origin.after(chunks[-1])
-        known = memo[key] = _Encoded(origin, len(messages), b",".join(chunks))
+                items, previous = self._results(turn, calls, filler), turn[-1]
+            elif isinstance(turn, AssistantMessage):
+                items, previous = self._assistant(replay(turn, origin), filler), turn
+            else:
+                items, previous = self._user(turn, isinstance(previous, ToolResult), filler), turn
+            chunks.append(chunk := dump(items)[1:-1])
+            origin = origin.after(chunk)
+        known = memo[key] = _Encoded(origin, length, b",".join(chunks))
         return known
 
 

@@ -132,6 +132,16 @@ async def test_a_pickled_adapter_reads_the_environment_that_it_arrives_in(monkey
     assert b"first-key" not in pickled
 
 
+async def test_a_key_that_changes_in_the_environment_goes_with_the_next_request(monkeypatch):
+    with Server(chat("Hi.")) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        llm = OpenAIChat("m")
+        for key in ("first", "first", "second"):
+            monkeypatch.setenv("OPENAI_API_KEY", key)
+            await llm.acomplete(HELLO)
+            assert server.requests[-1].headers["authorization"] == f"Bearer {key}"
+
+
 def test_an_adapter_with_a_client_says_why_it_cannot_be_pickled():
     with pytest.raises(UsageError, match="http_client"):
         pickle.dumps(OpenAIChat("m", http_client=httpx2.AsyncClient()))
