@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 import unicodedata
@@ -129,6 +128,8 @@ _OURS: tuple[tuple[tuple[str, ...], str, str], ...] = (
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
+    import difflib
+
     names = list(known)
     alike = [each for each in names if _folded(each) == _folded(name)]
     close = alike or difflib.get_close_matches(str(name), names, 1)

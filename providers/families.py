@@ -8,9 +8,8 @@ gives them the form of request that all of that maker's models accept.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from haltwise.providers.media import Vision
 
@@ -33,8 +32,7 @@ def _claude(most: int) -> Vision:
 _DEAREST = _tiles(2833, 5667)
 
 
-@dataclass(frozen=True, slots=True)
-class Family:
+class Family(NamedTuple):
     """Models that have the same rules. The defaults are for a name that tells nothing.
 
     Attributes:
@@ -70,7 +68,7 @@ class Family:
     max_output: int | None = None
     writes_cache: bool = False
     caps_reasoning: bool = True
-    vision: Vision = replace(_DEAREST, page=10_000)  # noqa: RUF009
+    vision: Vision = _DEAREST._replace(page=10_000)
     context: int = 1_050_000
     o200k: bool = False
     plain_requests: bool = False
@@ -89,62 +87,67 @@ UNKNOWN = Family()
 _MINI, _NANO = _patches(1.62), _patches(2.46)
 
 _GPT_4 = Family(encrypted_reasoning=False, max_output=16_384, vision=_tiles(85, 170))
-_GPT_4_1 = replace(_GPT_4, max_output=32_768)
+_GPT_4_1 = _GPT_4._replace(max_output=32_768)
 _GPT_5 = Family(reasons=True, sampling="never", newer_cap_field=True, vision=_tiles(75, 150))
 _GPT_5_1 = Family(sampling="without reasoning", newer_cap_field=True, vision=_patches(1.2))
-_GPT_5_4 = replace(_GPT_5_1, chat_tools="without reasoning", vision=_patches(1.2, 10_000))
-_GPT_5_6 = replace(_GPT_5_4, reasons=True, writes_cache=True, vision=_patches(1.2, 30_000))
-_GPT_6_2 = replace(_GPT_5, chat_tools="never", writes_cache=True, vision=_GPT_5_6.vision)
-_NO_CHAT_TOOLS = replace(_GPT_5, chat_tools="never", vision=_patches(1.72, 10_000))
+_GPT_5_4 = _GPT_5_1._replace(chat_tools="without reasoning", vision=_patches(1.2, 10_000))
+_GPT_5_6 = _GPT_5_4._replace(reasons=True, writes_cache=True, vision=_patches(1.2, 30_000))
+_GPT_6_2 = _GPT_5._replace(chat_tools="never", writes_cache=True, vision=_GPT_5_6.vision)
+_NO_CHAT_TOOLS = _GPT_5._replace(chat_tools="never", vision=_patches(1.72, 10_000))
 
 _CLAUDE_4_5 = Family(
     sampling="without reasoning", sampling_together=False, max_output=64_000, vision=_claude(1568)
 )
 _CLAUDE_4_7 = Family(sampling="never", max_output=128_000, vision=_claude(4784))
-_CLAUDE_5 = replace(_CLAUDE_4_7, reasons=True)
-_CLAUDE_5_5 = replace(_CLAUDE_5, forced_call=False, binds_reasoning=True)
+_CLAUDE_5 = _CLAUDE_4_7._replace(reasons=True)
+_CLAUDE_5_5 = _CLAUDE_5._replace(forced_call=False, binds_reasoning=True)
 
-_TABLE = {
-    # The first match wins. OpenAI.
+_OPENAI = {
     r"gpt-(oss|j\b|neo|sw3|2\b)": UNKNOWN,  # Open weights, which other servers run.
-    r"gpt-4o-mini": replace(_GPT_4, vision=_DEAREST, context=128_000),
-    r"gpt-4o|chatgpt-4": replace(_GPT_4, context=128_000),
-    r"gpt-4\.?1-mini": replace(_GPT_4_1, vision=_MINI),
-    r"gpt-4\.?1-nano": replace(_GPT_4_1, vision=_NANO),
+    r"gpt-4o-mini": _GPT_4._replace(vision=_DEAREST, context=128_000),
+    r"gpt-4o|chatgpt-4": _GPT_4._replace(context=128_000),
+    r"gpt-4\.?1-mini": _GPT_4_1._replace(vision=_MINI),
+    r"gpt-4\.?1-nano": _GPT_4_1._replace(vision=_NANO),
     r"gpt-4\.?1(?!\d)": _GPT_4_1,
     r"gpt-(35?|4)(?!\d)|gpt-5-chat|gpt-audio": _GPT_4,
     r"gpt-5(\.[1-5])?-(pro|cyber)|gpt-5(\.[12])?-codex|codex-": _NO_CHAT_TOOLS,
     r"o[134].*-(pro|deep-research)": _NO_CHAT_TOOLS,
-    r"gpt-5\.3-codex": replace(_GPT_5_1, chat_tools="never"),
-    r"o4(-|$)": replace(_GPT_5, max_output=100_000, vision=_patches(1.72), context=200_000),
-    r"o[13](-|$)": replace(_GPT_5, max_output=100_000, context=200_000),
-    r"gpt-5-mini": replace(_GPT_5, vision=_MINI, context=400_000),
-    r"gpt-5-nano": replace(_GPT_5, vision=_NANO, context=400_000),
-    r"gpt-5(-|$)": replace(_GPT_5, context=400_000),
-    r"gpt-5\.1-chat": replace(_GPT_5, max_output=16_384),
-    r"gpt-5\.[23]-chat": replace(_GPT_5, max_output=16_384, vision=_GPT_5_1.vision),
-    r"gpt-5\.1(-|$)": replace(_GPT_5_1, vision=_GPT_5.vision, context=400_000),
-    r"gpt-5\.[23](-|$)": replace(_GPT_5_1, context=400_000),
-    r"gpt-5\.4-mini": replace(_GPT_5_4, vision=_patches(1.62, 10_000)),
-    r"gpt-5\.4-nano": replace(_GPT_5_4, vision=_patches(2.46, 10_000)),
+    r"gpt-5\.3-codex": _GPT_5_1._replace(chat_tools="never"),
+    r"o4(-|$)": _GPT_5._replace(max_output=100_000, vision=_patches(1.72), context=200_000),
+    r"o[13](-|$)": _GPT_5._replace(max_output=100_000, context=200_000),
+    r"gpt-5-mini": _GPT_5._replace(vision=_MINI, context=400_000),
+    r"gpt-5-nano": _GPT_5._replace(vision=_NANO, context=400_000),
+    r"gpt-5(-|$)": _GPT_5._replace(context=400_000),
+    r"gpt-5\.1-chat": _GPT_5._replace(max_output=16_384),
+    r"gpt-5\.[23]-chat": _GPT_5._replace(max_output=16_384, vision=_GPT_5_1.vision),
+    r"gpt-5\.1(-|$)": _GPT_5_1._replace(vision=_GPT_5.vision, context=400_000),
+    r"gpt-5\.[23](-|$)": _GPT_5_1._replace(context=400_000),
+    r"gpt-5\.4-mini": _GPT_5_4._replace(vision=_patches(1.62, 10_000)),
+    r"gpt-5\.4-nano": _GPT_5_4._replace(vision=_patches(2.46, 10_000)),
     r"gpt-5\.4(-|$)": _GPT_5_4,
-    r"gpt-5\.5(-|$)": replace(_GPT_5_4, reasons=True, chat_tools="by default"),
+    r"gpt-5\.5(-|$)": _GPT_5_4._replace(reasons=True, chat_tools="by default"),
     r"gpt-5\.6(-|$)|gpt-6-(sol|luna)|gpt-6\.1-terra": _GPT_5_6,
     r"gpt-6(\.[23])?-astra|gpt-6\.[12]-sol": _GPT_6_2,
-    r"gpt-|o\d+(-|$)": replace(_GPT_6_2, encrypted_reasoning=False, vision=_patches(2.46, 30_000)),
-    # Anthropic. Gateways write 4.5 for 4-5.
-    r"claude-(3|4-|(sonnet|opus)-4([-.][01]\b|[-@]\d{8}|$))": replace(
-        _CLAUDE_4_5, output_schema=False, max_output=None
+    r"gpt-|o\d+(-|$)": _GPT_6_2._replace(encrypted_reasoning=False, vision=_patches(2.46, 30_000)),
+}
+
+# Gateways write 4.5 for 4-5.
+_ANTHROPIC = {
+    r"claude-(3|4-|(sonnet|opus)-4([-.][01]\b|[-@]\d{8}|$))": _CLAUDE_4_5._replace(
+        output_schema=False, max_output=None
     ),
-    r"claude-(haiku|opus)-4[-.]5\b": replace(_CLAUDE_4_5, context=200_000),
+    r"claude-(haiku|opus)-4[-.]5\b": _CLAUDE_4_5._replace(context=200_000),
     r"claude-sonnet-4[-.]5\b": _CLAUDE_4_5,
-    r"claude-(sonnet|opus)-4[-.]6\b": replace(_CLAUDE_4_5, max_output=128_000),
+    r"claude-(sonnet|opus)-4[-.]6\b": _CLAUDE_4_5._replace(max_output=128_000),
     r"claude-opus-4[-.][78]\b": _CLAUDE_4_7,
     r"claude-(sonnet|opus|fable|mythos)-5([-@]\d{8}|$)": _CLAUDE_5,
-    r"claude-haiku-5[-.]5\b": replace(_CLAUDE_5_5, forced_call=True),
-    r"claude-mythos-5[-.]1\b": replace(_CLAUDE_5_5, binds_reasoning=False),
+    r"claude-haiku-5[-.]5\b": _CLAUDE_5_5._replace(forced_call=True),
+    r"claude-mythos-5[-.]1\b": _CLAUDE_5_5._replace(binds_reasoning=False),
     r"claude-((sonnet|opus)-5[-.][56]|fable-5[-.][12]|mythos-5[-.]2)\b": _CLAUDE_5_5,
-    r"claude-": replace(_CLAUDE_5_5, max_output=None),
+    r"claude-": _CLAUDE_5_5._replace(max_output=None),
+}
+
+_OTHERS = {
     # Google. What all of its models ask of a request is in its `Vendor`. Before Gemini 3, an
     # image is cut into crops of 256 pixels or more, and the text of a scanned page is billed.
     r"gemini-2": Family(vision=Vision(256, 258, 24, page=3258, base=258)),
@@ -156,6 +159,9 @@ _TABLE = {
     r"grok-": Family(reasons=True, caps_reasoning=False),
 }
 
+# Patterns are slow to compile, so a name's start picks the rows to try. The first match wins.
+_MAKERS = {("gpt-", "chatgpt-", "codex-", "o"): _OPENAI, ("claude-",): _ANTHROPIC}
+
 # What stands before the maker's own name in "ft:gpt-4o", "openai/gpt-5" or "us.anthropic.claude-".
 _ROUTE = re.compile(r"ft:|.*/|([a-z-]+\.)+")
 
@@ -165,17 +171,17 @@ def family_of(model: str) -> Family:
     name = model.strip().lower()
     route = _ROUTE.match(name)
     name = name[route.end() :] if route else name
-    return next((row for pattern, row in _TABLE.items() if re.match(pattern, name)), UNKNOWN)
+    rows = next((rows for start, rows in _MAKERS.items() if name.startswith(start)), _OTHERS)
+    return next((row for pattern, row in rows.items() if re.match(pattern, name)), UNKNOWN)
 
 
-_O200K = re.compile(r"(openai/)?(gpt-(4o|4\.1|5(\.[1-6])?)|o[134])(-|$)")
+_O200K = r"(openai/)?(gpt-(4o|4\.1|5(\.[1-6])?)|o[134])(-|$)"
 
 
 @lru_cache(maxsize=1024)
 def family_at(provider: str, model: str) -> Family:
     """With what holds only at these providers. A gateway may give any model a famous name."""
-    return replace(
-        family_of(model),
-        o200k=provider in ("openai", "openrouter") and bool(_O200K.match(model)),
+    return family_of(model)._replace(
+        o200k=provider in ("openai", "openrouter") and bool(re.match(_O200K, model)),
         plain_requests=provider in ("openai", "anthropic"),
     )

@@ -9,7 +9,6 @@ import base64
 import io
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
@@ -29,8 +28,7 @@ _REMEMBERED = 1024
 _measured: dict[tuple[object, int, int], Any] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class Vision:
+class Vision(NamedTuple):
     """A provider's rule for images: `base` tokens, and `each` for every square that covers one.
 
     Attributes:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from difflib import get_close_matches
 from importlib import import_module
 
 from haltwise.budgets.errors import UsageError
@@ -52,6 +51,8 @@ def resolve_llm(name: str) -> LLM:
 
 def _meant(name: str) -> str:
     """The likeliest name that works, for one that does not."""
+    from difflib import get_close_matches
+
     typed = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name))).strip()
     first, *rest = re.split(r"\s*[:/\s]\s*", typed, maxsplit=1)
     provider, model = first.lower(), "".join(rest)

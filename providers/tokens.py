@@ -41,7 +41,7 @@ DOCUMENT_ALLOWANCE = 100_000
 # match therefore holds a merge, and matches are too far apart to share one. A word is split
 # after "'s" and the like, so no match begins there.
 _LETTER = "[a-il-pr-wy]"
-_MERGE = re.compile(f"(?: |(?<!')(?<!'.){_LETTER}){_LETTER}{_LETTER}?")
+_MERGE = f"(?: |(?<!')(?<!'.){_LETTER}){_LETTER}{_LETTER}?"
 
 
 def family_for(llm: LLM, request: LLMRequest) -> Family:
@@ -50,7 +50,7 @@ def family_for(llm: LLM, request: LLMRequest) -> Family:
 
 
 def text_bound(text: str, family: Family | None) -> int:
-    return byte_length(text) - (_MERGE.subn("", text)[1] if family and family.o200k else 0)
+    return byte_length(text) - (re.subn(_MERGE, "", text)[1] if family and family.o200k else 0)
 
 
 def byte_length(text: str) -> int:

@@ -14,7 +14,7 @@ from haltwise.providers.errors import LLMError
 
 ApiKey = str | Callable[[], str] | Callable[[], Awaitable[str]]
 
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_NAME = r"[A-Za-z0-9!#$%&'*+.^_`|~-]+"
 _FRAMING = ("content-length", "transfer-encoding")
 _PUBLIC = ("content-type", "user-agent", "anthropic-version", "anthropic-beta")
 _SHORTEST_SECRET = 4
@@ -25,7 +25,7 @@ def checked_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     if headers is not None and not isinstance(headers, Mapping):
         raise UsageError(f"headers takes a dict, not a {type(headers).__name__}.")
     for name, value in (headers or {}).items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        if not isinstance(name, str) or not re.fullmatch(_HEADER_NAME, name):
             raise UsageError("A name in headers has a character that no header's name can have.")
         if name.lower() in _FRAMING:
             raise UsageError(f"headers may not set {name!r}, which depends on the body.")

@@ -16,7 +16,7 @@ from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.errors import ErrorKind, LLMError
 
 _MAX_ERROR_LENGTH = 1000
-_STATUS = re.compile("[45][0-9][0-9]")
+_STATUS = "[45][0-9][0-9]"
 
 _BY_STATUS: dict[int, ErrorKind] = {
     401: "auth",
@@ -42,7 +42,7 @@ _BY_CODE: dict[str, ErrorKind] = {
 }
 
 # These come as a 429, but waiting does not help.
-_OUT_OF_FUNDS = re.compile(r"insufficient_quota|billing_|credit_balance|spend_limit|usage_limit")
+_OUT_OF_FUNDS = "insufficient_quota|billing_|credit_balance|spend_limit|usage_limit"
 
 # These come as a 400 that only its words tell from one that blames the request's content.
 _BY_WORDS: dict[str, ErrorKind] = {
@@ -96,7 +96,9 @@ def rejection(status: int, headers: Mapping[str, str], body: bytes) -> LLMError:
 def interruption(body: Any, usage: TokenUsage | None = None) -> LLMError:
     """The error for a failure inside a 200. The model may have been at work, so it is billed."""
     message, codes = _details(body)
-    statuses = (int(code) if _STATUS.fullmatch(code) else _STATUS_OF.get(code) for code in codes)
+    statuses = (
+        int(code) if re.fullmatch(_STATUS, code) else _STATUS_OF.get(code) for code in codes
+    )
     status = next(filter(None, statuses), None)
     kind = _kind(status, codes, message)
     return LLMError(message, kind=kind, status=status, billed=True, usage=usage)
@@ -145,7 +147,7 @@ def _kind(status: int | None, codes: list[str], message: str) -> ErrorKind:
     for code in codes:
         if code in _BY_CODE:
             return _BY_CODE[code]
-        if _OUT_OF_FUNDS.search(code):
+        if re.search(_OUT_OF_FUNDS, code):
             return "quota"
     if status in (None, 400, 413):
         for words, kind in _BY_WORDS.items():

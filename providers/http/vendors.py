@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from haltwise.budgets.errors import UsageError
 
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details", "extra_content")
 
 
-@dataclass(frozen=True, slots=True)
-class Vendor:
+class Vendor(NamedTuple):
     """One service. The defaults are what the most servers accept.
 
     Attributes:
@@ -90,8 +87,7 @@ _OPENAI = Vendor(
 
 _TABLE = (
     _OPENAI,
-    replace(
-        _OPENAI,
+    _OPENAI._replace(
         name="azure",
         base_url=None,
         key_env=("AZURE_OPENAI_API_KEY",),
@@ -155,7 +151,7 @@ _TABLE = (
     ),
     _self_hosted("ollama", 11434, "OLLAMA"),
     _self_hosted("vllm", 8000, "VLLM"),
-    replace(_self_hosted("llamacpp", 8080, "LLAMA"), chat_only_schema=True, hides_length=True),
+    _self_hosted("llamacpp", 8080, "LLAMA")._replace(chat_only_schema=True, hides_length=True),
 )
 
 VENDORS = {vendor.name: vendor for vendor in _TABLE}
@@ -168,6 +164,8 @@ def vendor_named(name: str, others: tuple[str, ...] = ()) -> Vendor:
     """The table's row, or an error that suggests a row or one of the caller's `others`."""
     if name in VENDORS:
         return VENDORS[name]
+    from difflib import get_close_matches
+
     known = sorted([*VENDORS, *others])
     close = get_close_matches(name.lower(), known, 1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Use one of {', '.join(known)}."

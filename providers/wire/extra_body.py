@@ -15,9 +15,8 @@ _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_to
 _COPIES = ("n", "best_of", "n_cmpl")
 _OWNED = ("model", "messages", "input", "tools", "stream")
 
-_BAD_FIELD = re.compile(
-    r"unknown|unrecognized|unsupported|not (supported|permitted)|invalid (value|type)|input should",
-    re.IGNORECASE,
+_BAD_FIELD = (
+    "unknown|unrecognized|unsupported|not (supported|permitted)|invalid (value|type)|input should"
 )
 
 
@@ -45,7 +44,7 @@ def _mistake(name: str, problem: str) -> LLMError:
 def rejected_field(error: LLMError, extra: Mapping[str, Any]) -> str | None:
     """The field of `extra` that a provider's `error` calls unknown or wrong, if there is one."""
     message = str(error)
-    if error.kind != "bad_request" or not _BAD_FIELD.search(message):
+    if error.kind != "bad_request" or not re.search(_BAD_FIELD, message, re.IGNORECASE):
         return None
     # Quoted, in a path, or ending a clause: as a bare word, "user" or "text" may be mere prose.
     named = (n for n in extra if re.search(rf"\b{re.escape(n)}(['\"`.:,]|$)", message))

@@ -6,16 +6,15 @@ what the user asked for.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from haltwise.providers.http.vendors import Vendor
 from haltwise.providers.llm import Schema
 from haltwise.providers.wire import sendable
 from haltwise.providers.wire.values import Json
 
+_OBJECT = frozenset({"properties", "required", "additionalProperties"})
 _COMMON = {"type", "title", "description", "enum", "const", "anyOf", "items", "format", "$defs"}
-_OBJECT = {"properties", "required", "additionalProperties"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems"}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 
@@ -23,17 +22,16 @@ _MAX_DEPTH = 10
 _MAX_NODES = 1000
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Rules:
+class Rules(NamedTuple):
     """What a provider's strict mode takes. `loose` is the most optional fields and unions."""
 
-    keywords: set[str]
+    keywords: frozenset[str]
     all_required: bool
     loose: int
 
 
-OPENAI = Rules(_COMMON | _OBJECT | _BOUNDS | {"multipleOf"}, all_required=True, loose=_MAX_NODES)
-ANTHROPIC = Rules(_COMMON | _OBJECT | {"default"}, all_required=False, loose=16)
+OPENAI = Rules(_OBJECT | _COMMON | _BOUNDS | {"multipleOf"}, all_required=True, loose=_MAX_NODES)
+ANTHROPIC = Rules(_OBJECT | _COMMON | {"default"}, all_required=False, loose=16)
 
 
 def qualifies(schema: Schema, rules: Rules) -> bool:
