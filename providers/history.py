@@ -30,8 +30,6 @@ class Prefix(Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
-        if len(self._items) == self._length:
-            return self._items[index]
         if isinstance(index, slice):
             return [*map(self._items.__getitem__, range(self._length)[index])]
         return self._items[range(self._length)[index]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import aclosing
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
@@ -147,13 +148,11 @@ class HTTPAdapter(BilledAdapter):
             headers, body = await self._headers(writer), writer.write(request, False, to_count=True)
             pool = await pool_for(writer.endpoint, self._client)
             response = await pool.post(url.geturl(), headers, body[0], MAX_SILENCE)
-            try:
+            async with aclosing(response):
                 count = await read_count(response)
-            finally:
-                await response.aclose()
         except LLMError:
             return None
-        return count + count // _COUNT_MARGIN
+        return count and count + count // _COUNT_MARGIN
 
     # Sending.
 

@@ -51,18 +51,14 @@ async def read_reply(
     return result
 
 
-async def read_count(http: Response) -> int:
-    """The answer of an endpoint that counts tokens."""
+async def read_count(http: Response) -> int | None:
+    """The answer of an endpoint that counts tokens, if it gave one."""
     body = await _read_whole(http, _MAX_ERROR_BYTES)
-    if not 200 <= http.status < 300:
-        raise rejection(http.status, http.headers, body)
-    try:
+    with suppress(*Reply.MALFORMED):
         count = from_json(body)["input_tokens"]
-        if type(count) is not int or count < 1:
-            raise ValueError("input_tokens is no count")
-    except Reply.MALFORMED as error:
-        raise _malformed(error) from None
-    return count
+        if 200 <= http.status < 300 and type(count) is int and count > 0:
+            return count
+    return None
 
 
 async def _read_whole(http: Response, limit: int) -> bytes:
