@@ -48,11 +48,13 @@ class LLMError(ModelError):
         billed: False if the request was plainly rejected. Otherwise it is charged: at `usage` if
             that is known, or else at its reservation. By default the kind decides.
         setting: The field of `extra_body` that is at fault, if one is.
+        about_reply: The provider took the request, and rejected what the model wrote.
         account: No provider is at fault, but the account of this name, or with "" its store.
         renewal: When that account renews.
     """
 
     setting: str | None = None
+    about_reply: bool = False
     account: str | None = None
     renewal: str | None = None
 
@@ -77,6 +79,10 @@ class LLMError(ModelError):
         self.usage = usage
         if setting:  # Otherwise a journal would store a null with every error.
             self.setting = setting
+
+    def on_reply(self) -> Self:
+        self.about_reply = self.billed = True
+        return self
 
     def on_account(self, name: str, renewal: str | None = None) -> Self:
         self.account, self.renewal = name, renewal

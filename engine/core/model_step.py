@@ -271,7 +271,7 @@ class ModelStep(Reserving):
         self._charge(self._usage_of(error), error.kind)
         self._error = error
         if machine.stopping or not machine.fire("retry", self):
-            if error.kind in ("bad_request", "context_overflow"):
+            if error.kind in ("bad_request", "context_overflow") and not error.about_reply:
                 machine.refuse_content(for_size=error.kind == "context_overflow", said=str(error))
             machine.fail(error)
 

@@ -51,7 +51,7 @@ _ERRORS: dict[str, type[Exception]] = {
 }
 _ERROR_FIELDS = (
     *("budget", "account", "renewal", "guardrail", "reason", "tool", "node"),
-    *("kind", "retryable", "status", "retry_after", "billed", "setting"),
+    *("kind", "retryable", "status", "retry_after", "billed", "setting", "about_reply"),
 )
 
 

@@ -35,19 +35,17 @@ _BY_CODE: dict[str, ErrorKind] = {
     "model_not_found": "not_found",
     "context_length_exceeded": "context_overflow",
     "exceed_context_size_error": "context_overflow",
-    # Groq answers 400 where the model wrote a call, or JSON, that it cannot take.
-    "tool_use_failed": "bad_tool_call",
-    "output_parse_failed": "bad_tool_call",
-    "json_validate_failed": "bad_tool_call",
 }
+
+# Groq answers 400 where the model wrote a call, or JSON, that it cannot take. Gateways quote that.
+_BAD_REPLY = "tool_use_failed|output_parse_failed|json_validate_failed|failed_generation"
 
 # These come as a 429, but waiting does not help.
 _OUT_OF_FUNDS = "insufficient_quota|billing_|credit_balance|spend_limit|usage_limit"
 
 # These come as a 400 that only its words tell from one that blames the request's content.
 _BY_WORDS: dict[str, ErrorKind] = {
-    # A gateway quotes Groq's error. This is first, since the quote holds the model's own words.
-    "tool_use_failed|failed_generation": "bad_tool_call",
+    _BAD_REPLY: "bad_request",  # First, since the error holds the model's own words.
     "credit balance is too low|reached your specified .{0,20}usage limits": "quota",
     "API key not valid|pass a valid API key": "auth",
     "prompt is too long|maximum context length|exceeds? (the )?(available )?context"
@@ -83,14 +81,15 @@ def rejection(status: int, headers: Mapping[str, str], body: bytes) -> LLMError:
     except ValueError:
         message, codes = body.decode(errors="replace"), []
     kind = _kind(status, codes, message)
-    return LLMError(
+    error = LLMError(
         f"HTTP {status}: {message}",
         kind=kind,
         status=status,
         retryable={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
         retry_after=_retry_after(headers),
-        billed=kind == "bad_tool_call" or (status >= 500 and kind in ("server", "timeout")),
+        billed=status >= 500 and kind in ("server", "timeout"),
     )
+    return _blamed(error, codes)
 
 
 def interruption(body: Any, usage: TokenUsage | None = None) -> LLMError:
@@ -101,7 +100,11 @@ def interruption(body: Any, usage: TokenUsage | None = None) -> LLMError:
     )
     status = next(filter(None, statuses), None)
     kind = _kind(status, codes, message)
-    return LLMError(message, kind=kind, status=status, billed=True, usage=usage)
+    return _blamed(LLMError(message, kind=kind, status=status, billed=True, usage=usage), codes)
+
+
+def _blamed(error: LLMError, codes: list[str]) -> LLMError:
+    return error.on_reply() if re.search(_BAD_REPLY, f"{codes} {error}") else error
 
 
 def unreachable(cause: BaseException) -> LLMError:

@@ -47,8 +47,6 @@ def cut(body, points):
 
 async def assert_gives_what_is_expected(llm, recording):
     expect = recording["expect"]
-    if '"tool_use_failed"' in recording["body"]:  # Its expectation goes by the status alone.
-        expect = {"error": "bad_tool_call", "retryable": True}
     try:
         if recording["stream"]:
             response, shown = await streamed(llm)

@@ -63,7 +63,7 @@ async def test_a_call_that_the_provider_rejects_does_not_leave_the_prompt_out():
     canned = Canned("chat", failure(400, code="tool_use_failed"), vendor="groq")
     agent = Agent("a", llm=canned.llm, tools=[add])
     thread = {"checkpointer": MemoryCheckpointer(), "thread_id": "t", "raise_on_error": False}
-    assert (await Runner.arun(agent, "Add to 41.", **thread)).error.kind == "bad_tool_call"
+    assert (await Runner.arun(agent, "Add to 41.", **thread)).error.about_reply
     canned.reply = said("chat")
     await Runner.arun(agent, "Try again.", **thread)
     assert canned.requests[-1].json["messages"][0]["content"] == "Add to 41."
