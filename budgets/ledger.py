@@ -95,9 +95,13 @@ class Scope:
         capped: A token or cost ceiling applies here, so requests must reserve.
     """
 
-    _held_tokens = _held_cost = _in_flight = _estimates = 0
-    _cost_limit: int | None = None
-    _most_calls = math.inf
+    __slots__ = (
+        *("parent", "owner", "chain", "budget", "max_turns", "timeout", "deadline"),
+        *("accounts", "account_names", "priced", "capped", "timed", "counts_calls"),
+        *("counts_repeats", "_most_turns", "_most_calls", "_cost_limit", "_repeats"),
+        *("charges", "turns", "tool_calls", "tokens", "cost", "_sent", "_cached", "_reasoning"),
+        *("_estimates", "_unpriced", "_held_tokens", "_held_cost", "_in_flight"),
+    )
     _repeats: dict[Hashable, dict[int, int]]
 
     def __init__(
@@ -112,6 +116,10 @@ class Scope:
         self.parent = parent
         self.owner = owner
         self.turns = self.tool_calls = self.tokens = self.cost = 0
+        self._sent = self._cached = self._reasoning = self._estimates = 0
+        self._held_tokens = self._held_cost = self._in_flight = 0
+        self._unpriced, self._most_calls = False, math.inf
+        self._cost_limit: int | None = None
         self.max_turns = max_turns
         self._most_turns = sys.maxsize if max_turns is None else max_turns
         self.timeout = timeout
@@ -242,9 +250,10 @@ class Scope:
                     yield Limit(depth, "cost_budget"), scope, left // (rate or 1)
 
     def hold(self, reservation: Charge, sign: int = 1) -> None:
+        tokens, cost = sign * reservation.tokens, sign * (reservation.cost or 0)
         for scope in self.chain:
-            scope._held_tokens += sign * reservation.tokens
-            scope._held_cost += sign * (reservation.cost or 0)
+            scope._held_tokens += tokens
+            scope._held_cost += cost
             scope._in_flight += sign
 
     def release(self, reservation: Charge) -> None:
@@ -256,16 +265,22 @@ class Scope:
 
     def record(self, charge: Charge, below: Scope | None = None) -> None:
         """Count a charge here and above, short of `below`, which has it already."""
-        _, _, _, used, cost, estimated, _, _ = charge
-        tokens = used.input_tokens + used.output_tokens
+        used, cost = charge.used, charge.cost
+        is_plain = not (used.cached_input_tokens or used.reasoning_tokens or charge.estimated)
         for scope in self.chain:
             if scope is below:
                 break
             scope.charges.append(charge)
-            scope.tokens += tokens
-            scope.cost += cost or 0
-            if estimated:
-                scope._estimates += 1
+            scope.tokens += used.input_tokens + used.output_tokens
+            scope._sent += used.input_tokens
+            if cost is None:
+                scope._unpriced = True
+            else:
+                scope.cost += cost
+            if not is_plain:
+                scope._cached += used.cached_input_tokens
+                scope._reasoning += used.reasoning_tokens
+                scope._estimates += charge.estimated
 
     def overbilled(self, reserved: Charge, billed: Charge) -> Limit | None:
         """The outermost ceiling whose guarantee this bill has broken."""
@@ -309,30 +324,21 @@ def _passes(amount: float, limit: float | None) -> bool:
     return limit is not None and amount > limit
 
 
-class Totals:
-    """Sums charges as they come, so that asking for usage at every step stays linear."""
-
-    def __init__(self, scopes: Iterable[Scope]) -> None:
-        self._summed = dict.fromkeys(scopes, 0)
-        self._input = self._cached = self._reasoning = 0
-        self._unpriced = False
-
-    def usage(self) -> Usage:
-        turns = requests = tool_calls = tokens = cost = estimates = 0
-        for scope, summed in self._summed.items():
-            for _, _, _, used, price, _, _, _ in scope.charges[summed:]:
-                self._input += used.input_tokens
-                self._cached += used.cached_input_tokens
-                self._reasoning += used.reasoning_tokens
-                if price is None:
-                    self._unpriced = True
-            estimates += scope._estimates
-            self._summed[scope] = len(scope.charges)
-            turns += scope.turns
-            requests += len(scope.charges)
-            tool_calls += scope.tool_calls
-            tokens += scope.tokens
-            cost += scope.cost
-        dollars = None if self._unpriced else to_dollars(cost)
-        counts = (turns, requests, tool_calls, self._input, tokens - self._input, self._cached)
-        return Usage(*counts, dollars, estimates > 0, self._reasoning)
+def usage_of(scopes: Iterable[Scope]) -> Usage:
+    turns = requests = tool_calls = tokens = sent = cached = reasoning = cost = estimates = 0
+    unpriced = False
+    for scope in scopes:
+        turns += scope.turns
+        requests += len(scope.charges)
+        tool_calls += scope.tool_calls
+        tokens += scope.tokens
+        sent += scope._sent
+        cached += scope._cached
+        reasoning += scope._reasoning
+        cost += scope.cost
+        estimates += scope._estimates
+        unpriced |= scope._unpriced
+    dollars, estimated = None if unpriced else to_dollars(cost), estimates > 0
+    return Usage(
+        turns, requests, tool_calls, sent, tokens - sent, cached, dollars, estimated, reasoning
+    )

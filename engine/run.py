@@ -11,7 +11,6 @@ from typing import Any, Generic, Self
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
 from haltwise.budgets.errors import UsageError
-from haltwise.budgets.ledger import Totals
 from haltwise.engine.content import text_of
 from haltwise.engine.copies import copied
 from haltwise.engine.core import replay
@@ -294,7 +293,6 @@ class Run(Reporting, Generic[OutputT]):
             self._place()
         self.machine = machine = root_machine(self, self.carry)
         machine.limit(max_turns, options.budget)
-        self.totals = Totals([machine.scope])
         core.run(machine, lambda _: machine.start(), None)
 
     def _place(self) -> None:

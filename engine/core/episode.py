@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from haltwise.budgets.errors import RunError
-from haltwise.budgets.ledger import Scope, Totals
+from haltwise.budgets.ledger import Scope
 from haltwise.engine.content import digest
 from haltwise.engine.core.answers import fitted
 from haltwise.engine.core.frame import Frame, Sinks
@@ -64,7 +64,6 @@ class Episode(ABC):
     carry: Carry
     replies: Sequence[Sequence[Message]] = ()
     target: Definition
-    totals: Totals
     options: Options
     prompt: Any
     messages: Sequence[Message]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from haltwise.budgets.config import BudgetConfig
 from haltwise.budgets.errors import RunError, UsageError, describe
-from haltwise.budgets.ledger import TIME_LIMITS, Limit, Scope
+from haltwise.budgets.ledger import TIME_LIMITS, Limit, Scope, usage_of
 from haltwise.engine.effects import Ask, Deadline, Effect, Outcome, RunGuardrail
 from haltwise.engine.events import Event
 from haltwise.engine.items import RunItem
@@ -270,7 +270,7 @@ class Frame:
         return RunContext(
             self.episode.options.context,
             state,
-            self.core.root.totals.usage(),
+            usage_of([self.core.root.machine.scope]),
             self.idempotency_key,
             outputs,
             error,

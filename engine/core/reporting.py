@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from haltwise.budgets.ledger import Totals
+from haltwise.budgets.ledger import usage_of
 from haltwise.engine.copies import copied
 from haltwise.engine.core.episode import Episode
 from haltwise.engine.core.machine import Machine
@@ -56,12 +56,12 @@ class Reporting(Episode):
             new_items=items,
             last_agent=machine.agent,
             state=machine.surroundings()[0],
-            usage=self.totals.usage(),
+            usage=usage_of([machine.scope]),
             interrupts=self.interrupts,
             error=errors[0] if errors else None,
             errors=errors + [error for error in ranked(self.handled) if id(error) not in seen],
             outputs=copied(dict(machine.outputs)) if status == "paused" else dict(machine.outputs),
-            usage_by={name: Totals(scopes).usage() for name, scopes in machine.accounts.items()},
+            usage_by={name: usage_of(scopes) for name, scopes in machine.accounts.items()},
             stopped_by=machine.stopped_by,
             summary=machine.summary(),
             thread_id=self.thread_id,

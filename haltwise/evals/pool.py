@@ -19,7 +19,7 @@ from anyio.lowlevel import current_token
 
 from haltwise.budgets.config import BudgetConfig, require_type
 from haltwise.budgets.errors import BudgetExceeded, LimitError, UsageError
-from haltwise.budgets.ledger import Scope, Totals
+from haltwise.budgets.ledger import Scope, usage_of
 from haltwise.budgets.usage import Usage
 from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.driver.execution import Execution
@@ -123,7 +123,7 @@ class Meter(Parent):
 
     @property
     def usage(self) -> Usage:
-        return Totals([self._scope]).usage()
+        return usage_of([self._scope])
 
     async def forward(self, call: Launch) -> RunResult[Any]:
         if threading.get_ident() != self.thread:  # A sync evaluator's blocking run.
