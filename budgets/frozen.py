@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from operator import attrgetter
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
@@ -28,7 +30,14 @@ def quick_init(kind: T) -> T:
 
 
 def with_field(value: V, name: str, to: object) -> V:
-    """`dataclasses.replace` for one field of such a class, in a third of the time."""
+    """`dataclasses.replace` for one field of such a class, in a fraction of the time."""
     kind: Any = type(value)
-    made: V = kind(*[to if each == name else getattr(value, each) for each in kind.__match_args__])
+    fields = [*_reader(kind)(value)]
+    fields[kind.__match_args__.index(name)] = to
+    made: V = kind(*fields)
     return made
+
+
+@cache
+def _reader(kind: Any) -> attrgetter[Any]:
+    return attrgetter(*kind.__match_args__)

@@ -26,10 +26,17 @@ from haltwise.engine.deploy.placing import place_thread, require_claims
 from haltwise.engine.deploy.renames import Renames
 from haltwise.engine.effects import Ask, AwaitBudget, Effect, Outcome, Raised, Returned, RunCode
 from haltwise.engine.events import Event, Unread, WithoutText
-from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, Carry
 from haltwise.engine.journal.codec import Unstorable, dump_value
-from haltwise.engine.journal.records import Begin, Step, encode, interrupts_in, read, reading
+from haltwise.engine.journal.records import (
+    Begin,
+    Shared,
+    Step,
+    encode,
+    interrupts_in,
+    read,
+    reading,
+)
 from haltwise.engine.journal.thread import Thread, dump_budget, load_budget
 from haltwise.engine.journal.writer import Journal
 from haltwise.engine.options import Options, Override, require_store
@@ -141,18 +148,16 @@ class Run(Reporting, Generic[OutputT]):
         `unstored` are the thread's last lines, if its store has yet to get them.
         """
         last, carry = thread.to_resume(target.name), thread.carry(before_last=True)
-        records, run = last.read(), cls.__new__(cls)
+        records, run = read(last.records, shared := Shared()), cls.__new__(cls)
         run.thread_id = thread_id
         with reading():
-            calls, limits = Calls(records, last.run_id, carry.doubts), last.limits
-            # This run hears what became of its own calls. Those of nested runs it may never.
-            doubts = calls.doubts | {c.key: c for at, c in calls.open.items() if "." in at}
+            doubts, limits = last.doubts_on_resume(records, carry.doubts), last.limits
             if thread.has_other_outline(outline(target)):
                 renames = Renames(target, last.outline)
                 records, carry = renames.in_records(records), renames.in_carry(carry)
                 doubts = {key: renames.in_doubt(each) for key, each in doubts.items()}
             asked = {asked_in(each): each for each in interrupts_in(records)}
-            journal = Journal(last.records, last.outline, unstored)
+            journal = Journal(last.outline, shared, last.records, unstored)
             record = Record(thread, resumes=True)
             core = Core(last.run_id, journal, durable, doubts, asked, record)
             run.earlier = thread.prompts[:-1]
@@ -219,7 +224,7 @@ class Run(Reporting, Generic[OutputT]):
         carry = thread.to_go_on(target.name) if thread else FRESH
         if thread and thread.prompts and thread.has_other_outline(outline(target)):
             self._redefined = thread
-        kept = Journal((), thread.outline) if thread and journal else None
+        kept = Journal(thread.outline, Shared()) if thread and journal else None
         record = Record(thread)
         core = Core(run_id or _new_id, kept, durable, carry.doubts, {}, record)
         if thread:

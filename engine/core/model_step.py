@@ -62,7 +62,8 @@ class ModelStep(Reserving):
     def send(self, _: object = None) -> None:
         machine = self._machine
         stage, core = machine.stage, machine.core
-        if machine.stopping or ((stage.prepares or core.replaying) and machine.prepares(self.send)):
+        prepares = stage.prepares or "prepare" in core.recalled
+        if machine.stopping or (prepares and machine.prepares(self.send)):
             return
         if timeout := stage.config.timeout:
             self.timeout = timeout - (self._count_seconds or 0)

@@ -102,7 +102,7 @@ class Permit(Call):
 
     def _ruling(self, entry: Entry) -> Ruling | None:
         """By today's policy. A replay goes by the journal, whatever the policy has become."""
-        if not (self.tool.policy or self.core.replaying):
+        if not (self.tool.policy or "policy" in self.core.recalled):
             return None
         found = self.core.decide(f"policy {self.call.id}", partial(self._rule, entry), rare=True)
         return Ruling(*found) if found else None
@@ -127,7 +127,7 @@ class Permit(Call):
     def enter_afresh(self) -> None:
         """After a pause or a crash, the record and the policy itself may have changed."""
         unmatched = not (self.repeats or self._heir_of or self.began)
-        minds = unmatched and (self.core.doubts or self.core.replaying)
+        minds = unmatched and (self.core.doubts or "late" in self.core.recalled)
         if minds and not self.takes_up_doubt(f"late doubt {self.call.id}"):
             return
         ruling = self._ruling(self.entry) if self.entry else None
@@ -174,7 +174,7 @@ class Permit(Call):
             else:
                 self._deny_by(Ruling("once_per", used, "used"))
 
-        asks = self.tool.policy or self.core.replaying
+        asks = self.tool.policy or "keys" in self.core.recalled
         if asks and (keys := self.core.decide(f"keys {self.call.id}", self._store_keys, rare=True)):
             if self.repeats or self.would_repeat():
                 self.note_keys_used()

@@ -100,24 +100,14 @@ def feed_again(episode: Episode, steps: Sequence[Step]) -> None:
 def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> None:
     if isinstance(record, Summary):
         return
-    core = episode.core
-    own, _, rest = record.id.removeprefix(episode.key).partition(".")
-    if rest:
-        _set_aside(episode, _call(episode, episode.key + own), rest.partition(".")[0], record)
-    elif isinstance(record, Charged) and record.alone:
-        path = record.charge.path
-        around = [f for f in episode.machine.under_way() if path[: len(f.path)] == f.path]
-        around[-1].scope.record(record.charge, below=episode.scope)
-    elif isinstance(record, Charged):
-        request = _effect(episode, record)
-        assert isinstance(request, ModelStep)
-        core.tick(record.charge.at)
-        request.settle(None, None, sent=False)
-        request.frame.scope.record(record.charge, below=episode.scope)
-        if not record.charge.estimated:
-            billed[request.id] = record.charge.used
+    own = record.id.removeprefix(episode.key)
+    if "." in own:
+        host, name, *_ = own.split(".")
+        _set_aside(episode, _call(episode, episode.key + host), name, record)
     elif isinstance(record, Begin):
         episode.begin(_effect(episode, record))
+    elif isinstance(record, Charged):
+        _charge(episode, record, billed)
     elif record.kind == "stop":
         frame: Frame = episode.machine
         if own != "0":
@@ -126,15 +116,30 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
         if error is None and frame is episode.machine:
             episode.cancel(hard=record.hard)
         else:
-            core.stop(frame, error, hard=record.hard)
+            episode.core.stop(frame, error, hard=record.hard)
     elif own == "0":
         episode.start()
     else:
         effect = _effect(episode, record)
         if isinstance(effect, Ask) and record.reply:
             effect.reply = Reply(record.reply)
-        used = billed.pop(effect.id, None)
-        core.step(effect, _outcome(effect, record, record.withheld, used), core.now)
+        outcome = _outcome(effect, record, record.withheld, billed.pop(effect.id, None))
+        episode.core.step(effect, outcome, record.at)
+
+
+def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) -> None:
+    charge = record.charge
+    if record.alone:
+        around = [f for f in episode.machine.under_way() if charge.path[: len(f.path)] == f.path]
+        around[-1].scope.record(charge, below=episode.scope)
+        return
+    request = _effect(episode, record)
+    assert isinstance(request, ModelStep)
+    episode.core.tick(charge.at)
+    request.settle(None, None, sent=False)
+    request.frame.scope.record(charge, below=episode.scope)
+    if not charge.estimated:
+        billed[request.id] = charge.used
 
 
 def prompt_in(start: Record, kind: Any) -> Any:

@@ -17,14 +17,13 @@ from haltwise.engine.content import digest, readable
 from haltwise.engine.deploy.holders import machine_at, tables_at
 from haltwise.engine.deploy.items import ResultItems
 from haltwise.engine.effects import Raised
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.items import ToolResultItem
 from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, Path
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.entries import Stored
 from haltwise.engine.journal.outcomes import Value
-from haltwise.engine.journal.records import Begin, Record, Step, reading
+from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, reading
 from haltwise.engine.journal.thread import StoredPrompt, Thread
 from haltwise.engine.policy.words import typed_text
 from haltwise.providers.llm import LLMResponse
@@ -65,7 +64,7 @@ class Happening:
     arguments: str = ""
     ran: bool = False
     value: Any = None
-    move: TransitionEvent | None = None
+    move: StoredMove | None = None
 
     @property
     def event(self) -> str:
@@ -202,7 +201,7 @@ class History:
         texts = map(typed_text, chain(said, (each.sent[0] for each in self.thread.prompts)))
         return {digest(text): text for text in texts}
 
-    def _hear(self, move: TransitionEvent) -> None:
+    def _hear(self, move: StoredMove) -> None:
         """Each agent does as it first arrives in a visit, once nothing holds it up."""
         self._hears, taken = False, move if move.event == PROMPT_EVENT else None
         heard = self._add(PROMPT_EVENT, value=self._message, move=taken)
@@ -276,7 +275,7 @@ class History:
 
     # Moves.
 
-    def _moved(self, move: TransitionEvent) -> None:
+    def _moved(self, move: StoredMove) -> None:
         (kind, tool), (state, phase) = parse_event(move.event), split(move.source)
         if phase == "guardrail_in":
             self._arrived(move.machine, state)

@@ -8,10 +8,9 @@ from dataclasses import replace
 from haltwise.engine.core.replay import changed
 from haltwise.engine.deploy.holders import holders_of, paired, tables_at
 from haltwise.engine.doubts import Doubt
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.journal.carry import Carry, Path
 from haltwise.engine.journal.codec import Json
-from haltwise.engine.journal.records import Record, Step
+from haltwise.engine.journal.records import Record, Step, StoredMove
 from haltwise.states.definition import Definition
 from haltwise.states.plan import Plan
 from haltwise.states.run_table import place, split
@@ -75,12 +74,12 @@ class Renames:
     def in_records(self, records: Sequence[Record]) -> list[Record]:
         next_mover: dict[Path, str] = {}
 
-        def renamed(move: TransitionEvent) -> TransitionEvent:
+        def renamed(move: StoredMove) -> StoredMove:
             # An accepted handoff leads into the table of the agent that moves next.
             into = next_mover.get(move.path, "") if move.event == "accepted" else move.machine
             next_mover[move.path] = move.machine
             source = self._position(move.path, move.machine, move.source)
-            return replace(move, source=source, to=self._position(move.path, into, move.to))
+            return move._replace(source=source, to=self._position(move.path, into, move.to))
 
         backwards = [
             replace(each, moves=[*map(renamed, each.moves[::-1])][::-1])

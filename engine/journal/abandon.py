@@ -25,6 +25,7 @@ from haltwise.engine.journal.records import (
     Summary,
     dump_charge,
     lost_requests,
+    read,
     reading,
 )
 from haltwise.engine.journal.summaries import summary
@@ -39,7 +40,7 @@ _FILTER = "the input_filter"
 def abandon(thread: Thread) -> list[Json]:
     """The records that end the thread's last prompt as "cancelled"."""
     prompt, before = thread.prompts[-1], thread.carry()
-    records = prompt.read()
+    records = read(prompt.records, shared := Shared())
     steps = [each for each in records if isinstance(each, Step)]
     with reading():
         kind = prompt.outline["machines"][0]["kind"]
@@ -59,7 +60,6 @@ def abandon(thread: Thread) -> list[Json]:
         nodes = {at[1:]: carry(before.nodes.get(at[1:], FRESH), at, k) for at, k in visited.items()}
         after = Carry(nodes=nodes) if kind == "graph" else carry(before, (prompt.target,), kind)
         ending = summary(prompt.records, standing, before, after)
-    shared = Shared(prompt.records)
     lost = lost_requests(records, steps[-1].at)
     charges = [dump_charge("charge", each.id, each.charge, shared) for each in lost]
     return [*charges, ending | {"abandoned": True, "doubts": [each.dump() for each in doubts]}]

@@ -306,11 +306,14 @@ def load_message(data: Json) -> Message:
         content = data["user"]
         return UserMessage(content if isinstance(content, str) else tuple(map(_load_part, content)))
     if "assistant" in data:
-        calls = tuple(ToolCall(*map(_text, call)) for call in data.get("calls", ()))
-        native = Native(*data["native"]) if "native" in data else None
-        return AssistantMessage(_text(data["assistant"]), calls, native)
-    media = tuple(map(_load_part, data.get("media", ())))
+        return AssistantMessage(*load_reply(data))
+    media = tuple(map(_load_part, data["media"])) if "media" in data else ()
     return ToolResult(_text(data["result"]), _text(data["content"]), bool(data.get("error")), media)
+
+
+def load_reply(data: Json) -> tuple[str, tuple[ToolCall, ...], Native | None]:
+    calls = tuple([ToolCall(*map(_text, call)) for call in data.get("calls", ())])
+    return _text(data["assistant"]), calls, Native(*data["native"]) if "native" in data else None
 
 
 def _text(value: object) -> str:

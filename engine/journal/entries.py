@@ -17,12 +17,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from haltwise.engine.content import messages_of, readable
 from haltwise.engine.effects import Cut, Raised, Suspended
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.items import RunItem, ToolResultItem, items_of
 from haltwise.engine.journal.calls import Calls, Path
 from haltwise.engine.journal.codec import Json, load_value
 from haltwise.engine.journal.outcomes import Value
-from haltwise.engine.journal.records import Begin, Record, Step, Summary, reading
+from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, Summary, reading
 from haltwise.engine.journal.unmarked import Unmarked
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
@@ -337,7 +336,7 @@ class _Prompt:
             if kind == "returned" and move.guard and (move.path, name) in self._last:
                 self._last[move.path, name].accept(self._guard_of(move))
 
-    def _guard_of(self, move: TransitionEvent) -> str:
+    def _guard_of(self, move: StoredMove) -> str:
         tables = (self._prompt.outline or {}).get("machines", ())
         rows = (r for each in tables if each["name"] == move.machine for r in each.get("rows", ()))
         return next((row.get("code", "") for row in rows if row["row"] == move.row), "")

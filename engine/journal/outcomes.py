@@ -28,7 +28,7 @@ from haltwise.engine.journal.codec import (
     dump_message,
     dump_value,
     load_error,
-    load_message,
+    load_reply,
     load_value,
 )
 from haltwise.providers.items import AssistantMessage
@@ -119,6 +119,9 @@ def withhold(record: Json) -> None:
 def read_outcome(data: Json) -> Stored:
     if "value" in data or "item" in data or "items" in data:
         return Value(data)
+    if "reply" in data:
+        text, calls, native = load_reply(data["reply"])
+        return LLMResponse(text, calls, None, "end", native, data.get("reasoning", ""))
     match data:
         case {"cut": how}:
             return Cut(how)
@@ -126,10 +129,6 @@ def read_outcome(data: Json) -> Stored:
             return Suspended(tuple(map(load_interrupt, interrupts)))
         case {"raised": dict(error)} | {"t": "stop", "error": dict(error)}:
             return Raised(load_error(error))
-        case {"reply": reply}:
-            message: Any = load_message(reply)
-            reasoning = data.get("reasoning", "")
-            return LLMResponse(message.text, message.calls, None, "end", message.native, reasoning)
         case {"stop": stop}:
             return LLMResponse(WITHHELD, stop=stop)
         case {"verdict": verdict}:
@@ -147,7 +146,7 @@ def read_outcome(data: Json) -> Stored:
 
 def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage | None) -> Outcome:
     """A stored outcome as `effect` takes it. One of the wrong kind raises `AttributeError`."""
-    if isinstance(stored, Cut | Suspended | Raised):
+    if isinstance(stored, (Cut, Suspended, Raised)):
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):

@@ -31,20 +31,24 @@ class Packer:
         self._calls: dict[tuple[str, ...], list[int]] = {}
         self._ids: dict[str, list[int]] = {}
         self._values: dict[str, int] = {}
-        self._reasoning = {r["reasoning"]: at for at, r in enumerate(records) if "reasoning" in r}
+        self._reasoning: dict[str, int] = {}
         self._media: dict[str, list[Any]] = {}
         for at, record in reversed(list(enumerate(records))):
+            if record["t"] in ("begin", "charge", "summary"):
+                continue
             holder = record["prompt"] if record["t"] == "start" and "prompt" in record else record
-            if record["t"] != "summary" and ("item" in holder or "items" in holder):
+            if "item" in holder or "items" in holder:
                 self._media.update(_media_in(holder, [at] if holder is record else [at, "prompt"]))
+            if "reasoning" in record:
+                self._reasoning.setdefault(record["reasoning"], at)
             if "reply" in record:
                 calls = record["reply"].get("calls", ())
                 self._replies[record["reply"]["assistant"], calls[0][0] if calls else ""] = at
                 for place, call in enumerate(calls):
                     self._calls[tuple(call)] = self._ids[call[0]] = [at, place]
                     self._calls[call[1], call[2]] = [at, place]
-            elif "value" in (record.get("prompt", ()) if record["t"] == "start" else record):
-                self._values[shown(_value(record))] = at
+            elif "value" in holder:
+                self._values[shown(holder["value"])] = at
 
     def message(self, message: Message) -> Any:
         data = dump_message(message)
@@ -101,17 +105,19 @@ class Unpacker:
     def message(self, data: Any) -> Any:
         if isinstance(data, int):
             return load_message(self._records[data]["reply"])
-        for name in ("content", "user"):
-            if isinstance(data.get(name), int):
-                data = {**data, name: shown(_value(self._records[data[name]]))}
-        for name in ("user", "media"):
-            if isinstance(data.get(name), list):
-                data = {**data, name: [*map(self._part, data[name])]}
-        if "calls" in data:
-            data = {**data, "calls": [*map(self._whole, data["calls"])]}
-        if isinstance(data.get("result"), list):
-            data = {**data, "result": self._call(data["result"]).id}
-        return load_message(data)
+        whole = dict(data)
+        for name, value in data.items():
+            if type(value) is int and name in ("content", "user"):
+                whole[name] = shown(_value(self._records[value]))
+            elif type(value) is not list:
+                continue
+            elif name == "result":
+                whole[name] = self._whole(value)[0]
+            elif name == "calls":
+                whole[name] = [*map(self._whole, value)]
+            elif name in ("user", "media"):
+                whole[name] = [*map(self._part, value)]
+        return load_message(whole)
 
     def _part(self, part: Json) -> Json:
         place = part.get("data")
@@ -119,14 +125,11 @@ class Unpacker:
             {**part, "data": reduce(getitem, place, self._records)} if type(place) is list else part
         )
 
-    def _call(self, data: Sequence[Any]) -> ToolCall:
-        return ToolCall(*self._whole(data))
-
     def _whole(self, data: Sequence[Any]) -> list[Any]:
         if isinstance(data[0], str):
             return list(data)
-        own_id, name, arguments = self._records[data[0]]["reply"]["calls"][data[1]]
-        return [data[2] if data[2:] else own_id, name, arguments]
+        call: list[Any] = self._records[data[0]]["reply"]["calls"][data[1]]
+        return [data[2], *call[1:]] if len(data) > 2 else call
 
     def item(self, data: Sequence[Any]) -> RunItem:
         kind, agent, first, *rest = data
@@ -139,7 +142,7 @@ class Unpacker:
             return HandoffItem(agent, first)
         if kind == "handoff_failed":
             return HandoffFailedItem(agent, first, *rest)
-        call = self._call(first)
+        call = ToolCall(*self._whole(first))
         if kind == "call":
             return ToolCallItem(agent, call)
         status, result, output, *nested = rest

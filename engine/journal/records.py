@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
 from pydantic import Field, StrictInt, TypeAdapter, ValidationError
@@ -22,7 +23,7 @@ from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.content import messages_of
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Suspended
-from haltwise.engine.events import ToolDeniedEvent, TransitionEvent
+from haltwise.engine.events import ToolDeniedEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json, load_error, load_value
 from haltwise.engine.journal.outcomes import NoVerdict, Stored, load_interrupt, read_outcome
@@ -56,12 +57,12 @@ class Begin:
     path: tuple[str, ...]
     name: str
     reserved: Charge | None
-    input: str | None
-    key: str | None
-    given: Json | str | None
-    shared: Sequence[Sequence[Any]]
-    checks: int | None
-    again: bool
+    input: str | None = None
+    key: str | None = None
+    given: Json | str | None = None
+    shared: Sequence[Sequence[Any]] = ()
+    checks: int | None = None
+    again: bool = False
 
 
 @dataclass(slots=True)
@@ -93,6 +94,18 @@ class Judgement(NamedTuple):
     verdict: Verdict | None
 
 
+class StoredMove(NamedTuple):
+    """A row that a step took: a `TransitionEvent` without its time."""
+
+    path: tuple[str, ...]
+    machine: str
+    source: str
+    event: str
+    to: str
+    guard: str | None
+    row: int | None
+
+
 @dataclass(slots=True)
 class Step:
     """One step of the core: a start, an effect's outcome or a stop, and what followed from it.
@@ -116,7 +129,7 @@ class Step:
     id: str
     at: float
     outcome: Stored
-    moves: list[TransitionEvent]
+    moves: list[StoredMove]
     decided: Mapping[str, Any]
     failed: Mapping[str, str]
     asked: str | None = None
@@ -164,52 +177,67 @@ class Summary:
 Record = Begin | Charged | Step | Summary
 
 
-def read(stored: Sequence[Json]) -> list[Record]:
-    """One prompt's records, in order."""
-    shared, records = Shared(), list[Record]()
+def read(stored: Sequence[Json], shared: Shared | None = None) -> list[Record]:
+    """One prompt's records, in order. With `shared`, a writer can go on from them."""
+    shared = shared or Shared()
+    with reading():
+        records = [_READERS.get(data["t"], _step)(data, shared) for data in stored]
+    return _each_request_once(records) if "ahead" in map(itemgetter("t"), stored) else records
+
+
+def _each_request_once(records: list[Record]) -> list[Record]:
+    """An `ahead` record counts only if the request's `begin` was never stored."""
     ahead: dict[tuple[str, tuple[str, ...]], int] = {}
     begun = set[int]()
-    with reading():
-        for data in stored:
-            records.append(record := _read(data, shared))
-            if isinstance(record, Charged) and record.alone:
-                ahead[record.id, record.charge.path] = len(records) - 1
-            elif ahead and isinstance(record, Begin) and (record.id, record.path) in ahead:
-                begun.add(ahead.pop((record.id, record.path)))
-    return [each for at, each in enumerate(records) if at not in begun] if begun else records
+    for at, record in enumerate(records):
+        if isinstance(record, Charged) and record.alone:
+            ahead[record.id, record.charge.path] = at
+        elif isinstance(record, Begin) and (record.id, record.path) in ahead:
+            begun.add(ahead.pop((record.id, record.path)))
+    return [each for at, each in enumerate(records) if at not in begun]
 
 
-def _read(data: Json, shared: Shared) -> Record:
-    kind, get = data["t"], data.get
-    if kind == "summary":
-        doubts = [*map(Doubt.load, get("doubts", ()))]
-        errors, asks = map(load_error, data["errors"]), map(load_interrupt, data["interrupts"])
-        return Summary(
-            data["status"], get("output"), [*errors], [*asks], "dialogues" in data, doubts
-        )
-    if kind == "ahead":
-        lost = _load_charge(data, *Shared().load(data["by"]))._replace(estimated=True, error="lost")
-        return Charged(data["id"], lost, alone=True)
-    if kind in ("begin", "charge"):
-        path, name = shared.load(data["by"])
-        charge = _load_charge(data, path, name) if kind == "charge" or "used" in data else None
-        if kind == "charge" and charge:
-            return Charged(data["id"], charge)
-        noted = get("input"), get("key"), get("given"), get("shared", ()), get("checks")
-        return Begin(data["id"], path, name, charge, *noted, "again" in data)
-    moves = [
-        TransitionEvent(path, table, source, event, to, data["at"], guard, row)
-        for path, table, source, event, to, guard, row in map(shared.load, get("moves", ()))
-    ]
-    outcome, decided, failed = read_outcome(data), get("decided", {}), get("failed", {})
-    step = Step(kind, data["id"], data["at"], outcome, moves, decided, failed)
-    for name in data:
-        if name in _RARE_FIELDS:
-            setattr(step, name, _RARE_FIELDS[name](data[name]))
+def _summary(data: Json, _: Shared) -> Summary:
+    doubts = [*map(Doubt.load, data.get("doubts", ()))]
+    errors, asks = [*map(load_error, data["errors"])], [*map(load_interrupt, data["interrupts"])]
+    return Summary(data["status"], data.get("output"), errors, asks, "dialogues" in data, doubts)
+
+
+def _ahead(data: Json, _: Shared) -> Charged:
+    lost = _load_charge(data, *Shared().load(data["by"]))._replace(estimated=True, error="lost")
+    return Charged(data["id"], lost, alone=True)
+
+
+def _charged(data: Json, shared: Shared) -> Charged:
+    return Charged(data["id"], _load_charge(data, *shared.load(data["by"])))
+
+
+def _begin(data: Json, shared: Shared) -> Begin:
+    path, name = shared.load(data["by"])
+    if "used" in data:
+        return Begin(data["id"], path, name, _load_charge(data, path, name))
+    get = data.get
+    noted = get("input"), get("key"), get("given"), get("shared", ()), get("checks")
+    return Begin(data["id"], path, name, None, *noted, "again" in data)
+
+
+def _step(data: Json, shared: Shared) -> Step:
+    moves = [*map(shared.load_move, data.get("moves", ()))]
+    decided, failed = data.get("decided", {}), data.get("failed", {})
+    step = Step(data["t"], data["id"], data["at"], read_outcome(data), moves, decided, failed)
+    for name in _RARE_FIELDS.keys() & data:
+        setattr(step, name, _RARE_FIELDS[name](data[name]))
     if step.asked:
         step.reply = reply_in(data)
     return step
 
+
+_READERS: Mapping[str, Callable[[Json, Shared], Record]] = {
+    "summary": _summary,
+    "ahead": _ahead,
+    "charge": _charged,
+    "begin": _begin,
+}
 
 _RARE_FIELDS: Mapping[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("asked", "settled", "up", "hard", "spent", "calls", "ids"), lambda same: same),
@@ -257,16 +285,17 @@ def dump_charge(kind: str, effect_id: str, charge: Charge, shared: Shared) -> Js
 
 def _load_charge(data: Json, path: tuple[str, ...], model: str) -> Charge:
     cost = to_atto(Decimal(data["cost"])) if "cost" in data else None
-    used, estimated = TokenUsage(*data["used"]), "estimated" in data
-    error, accounts = data.get("error"), tuple(map(str, data.get("accounts", ())))
-    return Charge(path, model, data.get("at", 0), used, cost, estimated, error, accounts)
+    used, error = TokenUsage(*data["used"]), data.get("error")
+    accounts = tuple(map(str, data["accounts"])) if "accounts" in data else ()
+    return Charge(path, model, data.get("at", 0), used, cost, "estimated" in data, error, accounts)
 
 
 def interrupts_in(records: Sequence[Record]) -> Iterator[Interrupt]:
     for record in records:
-        holder = record.outcome if isinstance(record, Step) else record
-        if isinstance(holder, Summary | Suspended):
-            yield from holder.interrupts
+        if type(record) is Summary:
+            yield from record.interrupts
+        elif type(record) is Step and type(record.outcome) is Suspended:
+            yield from record.outcome.interrupts
 
 
 def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:
@@ -283,12 +312,9 @@ def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:
 class Shared:
     """The moves and `by` pairs of one prompt. Each is written once, and then as its number."""
 
-    def __init__(self, stored: Sequence[Json] = ()) -> None:
+    def __init__(self) -> None:
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._values: list[tuple[Any, ...]] = []
-        for data in (each for each in stored if each["t"] != "ahead"):
-            for each in [data["by"]] if "by" in data else data.get("moves", ()):
-                self.load(each)
 
     def dump(self, value: tuple[Any, ...]) -> Any:
         if value in self._numbers:
@@ -303,6 +329,12 @@ class Shared:
         value = (tuple(stored[0]), *stored[1:])
         self.dump(value)
         return value
+
+    def load_move(self, stored: Any) -> StoredMove:
+        move = self.load(stored)
+        if type(move) is not StoredMove:
+            self._values[self._numbers[move]] = move = StoredMove(*move)
+        return move
 
 
 # Refusing damage.
@@ -352,6 +384,7 @@ class _Envelope(TypedDict, total=False):
     t: Literal[
         "start", "step", "stop", "begin", "charge", "summary", "screening", "ahead", "retry", "fork"
     ]
+    format: Annotated[int, Field(ge=FORMAT, le=FORMAT, strict=True)]
     id: str
     at: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
     by: StrictInt | tuple[list[str], str]
@@ -378,23 +411,29 @@ def _validator() -> TypeAdapter[list[_Envelope]]:
 def decode(lines: Sequence[str]) -> list[Json]:
     try:
         records: list[Json] = json.loads(f"[{','.join(lines)}]")
-        for record in records:
-            if isinstance(record, dict) and record.get("format", FORMAT) != FORMAT:
-                raise CheckpointError(
-                    f"The thread is stored in format {record['format']!r}, and this haltwise reads "
-                    f"format {FORMAT}. Upgrade haltwise."
-                )
-        _validator().validate_python(records)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise damaged(f"record {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     except (ValueError, RecursionError) as error:
         raise damaged(f"it is not JSON ({error})") from None
-    if any(r.get("t") in _CHARGES and not r.keys() >= {"id", "by"} for r in records):
-        raise damaged("a record does not say whose it is")
+    try:
+        _validator().validate_python(records)
+    except ValidationError as error:
+        raise _refusal(error) from None
+    for record in records:
+        if not ("by" in record and "id" in record) and record.get("t") in _CHARGES:
+            raise damaged("a record does not say whose it is")
     if len(records) != len(lines):
         raise damaged("its records are out of order")
     return records
+
+
+def _refusal(error: ValidationError) -> CheckpointError:
+    problems = error.errors()
+    for problem in problems:
+        if problem["loc"][1:] == ("format",):
+            return CheckpointError(
+                f"The thread is stored in format {problem['input']!r}, and this haltwise reads "
+                f"format {FORMAT}. Upgrade haltwise."
+            )
+    return damaged(f"record {'.'.join(map(str, problems[0]['loc']))}: {problems[0]['msg']}")
 
 
 def damaged(problem: object) -> CheckpointError:

@@ -6,13 +6,14 @@ only a prompt that is being resumed is ever replayed.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal
 
 from haltwise.budgets.config import Account, BudgetConfig
 from haltwise.budgets.usage import LedgerEntry
+from haltwise.engine.doubts import Doubt
 from haltwise.engine.events import Status, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import RunItem, messages_among
@@ -23,6 +24,7 @@ from haltwise.engine.journal.entries import Entries, Entry, KeptEntries
 from haltwise.engine.journal.outcomes import load_interrupt
 from haltwise.engine.journal.packing import Unpacker
 from haltwise.engine.journal.records import (
+    Begin,
     Charged,
     Record,
     Step,
@@ -53,7 +55,6 @@ class StoredPrompt(Standing):
         abandoned: It was ended by `Checkpointer.abandon`.
         retries: How often it has been retried. Each took back its failure.
         carrying: Its summaries that say what the next prompt goes on from.
-        eventful: It may have changed which calls are in doubt.
     """
 
     target: str
@@ -63,7 +64,6 @@ class StoredPrompt(Standing):
     abandoned: bool = False
     records: list[Json] = field(default_factory=list, repr=False)
     carrying: list[Json] = field(default_factory=list, repr=False)
-    eventful: bool = field(default=False, repr=False)
 
     def read(self) -> list[Record]:
         return read(self.records)
@@ -100,7 +100,8 @@ class StoredPrompt(Standing):
 
     @property
     def transitions(self) -> list[TransitionEvent]:
-        return [move for each in self.read() if isinstance(each, Step) for move in each.moves]
+        steps = (each for each in self.read() if isinstance(each, Step))
+        return [TransitionEvent(*m[:5], step.at, *m[5:]) for step in steps for m in step.moves]
 
     @property
     def ledger(self) -> list[LedgerEntry]:
@@ -117,13 +118,27 @@ class StoredPrompt(Standing):
         """Whether input guardrails have taken its messages out."""
         return not self.prompt and any(isinstance(each, GuardrailStop) for each in self.errors)
 
+    @property
+    def is_eventful(self) -> bool:
+        """Whether it may have changed which calls are in doubt."""
+        return not all(map(Calls.FIELDS.isdisjoint, self.records))
+
+    def doubts_on_resume(
+        self, records: Sequence[Record], before: Mapping[str, Doubt]
+    ) -> Mapping[str, Doubt]:
+        """The run hears what became of its own calls. Those of nested runs it may never."""
+        has_nested = any("." in each.id for each in records if type(each) is Begin)
+        if not (has_nested or self.is_eventful or self.is_old):
+            return before
+        calls = Calls(records, self.run_id, before)
+        return calls.doubts | {call.key: call for at, call in calls.open.items() if "." in at}
+
     def take(self, record: Json) -> None:
         self.records.append(record)
         if record["t"] == "summary":
             self._take_summary(record)
         elif record["t"] != "ahead":
             self.status = "interrupted"
-        self.eventful = self.eventful or not Calls.FIELDS.isdisjoint(record)
 
     def taken_back(self, keep: int) -> StoredPrompt:
         """As it stood after its first `keep` records."""
@@ -299,7 +314,7 @@ class Thread:
             carry = carry.placed(prompt.placed) if "nodes" in prompt.placed else carry
             for summary in prompt.carrying:
                 carry = load_changes(Unpacker(prompt.records), carry, summary)
-            if prompt.eventful and prompt.status in ENDED:
+            if prompt.status in ENDED and prompt.is_eventful:
                 doubts = Calls(prompt.read(), prompt.run_id, carry.doubts).doubts
                 carry = replace(carry, doubts=doubts)
         if self.prompts[count - 1].status in ENDED:

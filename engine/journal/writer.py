@@ -61,8 +61,9 @@ class Journal:
     """The records of one prompt, and the step that is being recorded or replayed.
 
     Args:
-        stored: The records that the prompt has already, if it is being resumed.
         outline: That of the thread's last prompt.
+        shared: As reading `stored` has left it.
+        stored: The records that the prompt has already, if it is being resumed.
         preface: Lines to store ahead of its next records.
 
     Attributes:
@@ -77,11 +78,11 @@ class Journal:
     _screening = False
 
     def __init__(
-        self, stored: Sequence[Json] = (), outline: Any = None, preface: Sequence[str] = ()
+        self, outline: Any, shared: Shared, stored: Sequence[Json] = (), preface: Sequence[str] = ()
     ) -> None:
         self._preface = preface
         self.records, self.taken = list(stored), len(stored)
-        self._outline, self._shared = outline, Shared(stored)
+        self._outline, self._shared = outline, shared
         self._held: Counter[int] = Counter()
         self._released: list[Hold] = []
         self._step = _Draft({})
@@ -158,11 +159,16 @@ class Journal:
 
     # Steps.
 
-    def expect(self, step: Step | None) -> None:
-        """Replay `step` next. With None, go back to recording."""
-        self.expected = step
-        keys = [*step.decided, *step.failed] if step else ()
-        self._expected_labels = {*keys, *(key.rpartition("#")[0] for key in keys)} if keys else ()
+    def expect(self, step: Step | None) -> Container[str]:
+        """Replay `step` next, or with None, go back to recording. Gives `Core.recalled`."""
+        self.expected, self._expected_labels = step, ()
+        if not (step and (step.decided or step.failed)):
+            return ()
+        self._expected_labels, words = (labels := set[str]()), set[str]()
+        for key in (*step.decided, *step.failed):
+            labels |= {key, key.rpartition("#")[0]}
+            words.add(key.partition(" ")[0])
+        return words
 
     def open(self, kind: str, effect_id: str, at: float) -> None:
         record: Json = {"t": kind, "id": effect_id, "at": round(at, 6)}
@@ -265,7 +271,8 @@ class Journal:
         self._asked.clear()
         self._released.clear()
         if self.expected:
-            _compare(self.expected, moves)
+            if moves != self.expected.moves:
+                _compare(self.expected, moves)
             return
         if moves:
             self._step.record["moves"] = [self._shared.dump(move) for move in moves]
@@ -278,8 +285,7 @@ def _named(prompt_id: str | None) -> Json:
 
 def _compare(step: Step, taken: list[tuple[Any, ...]]) -> None:
     """Guards may be renamed and rows renumbered, so long as the same moves are made."""
-    stored = [(m.path, m.machine, m.source, m.event, m.to) for m in step.moves]
-    made = [move[:5] for move in taken]
+    stored, made = ([move[:5] for move in each] for each in (step.moves, taken))
     if stored != made:
         was, now = next(pair for pair in zip_longest(stored, made) if pair[0] != pair[1])
         raise Misfit(f"where the journal has {_show(was)}, the table now makes {_show(now)}")

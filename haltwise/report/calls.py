@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from haltwise.engine.content import digest
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import RunItem, ToolResultItem, results_in
-from haltwise.engine.journal.records import Begin, Record, Step, Summary
+from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, Summary
 from haltwise.engine.json_form import json_text
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
@@ -152,7 +151,7 @@ class CallIndex:
             self._latest[was.path][was.place - 1] = call
             self._every.append(call)
 
-    def _moved(self, move: TransitionEvent, ids: Sequence[str]) -> None:
+    def _moved(self, move: StoredMove, ids: Sequence[str]) -> None:
         if move.event == "calls":
             for call, own in zip(self._latest[move.path], ids, strict=False):
                 call.written = replace(call.written, id=own)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from haltwise.budgets import display
 from haltwise.budgets.errors import describe
 from haltwise.engine.effects import Cut, Raised, Suspended
-from haltwise.engine.events import ToolDeniedEvent, TransitionEvent
+from haltwise.engine.events import ToolDeniedEvent
 from haltwise.engine.interrupts import Answer, Approve, Interrupt, Reject
 from haltwise.engine.items import ToolResultItem
 from haltwise.engine.journal.outcomes import NoVerdict, Stored, Value
+from haltwise.engine.journal.records import StoredMove
 from haltwise.engine.json_form import json_text
 from haltwise.providers.llm import LLMResponse
 from haltwise.report import wording
@@ -139,7 +140,7 @@ def of_denial(denial: ToolDeniedEvent, reason: str | None) -> Said:
     return Said("denied", f"{what} was denied by {by}", _reason(reason))
 
 
-def of_detour(move: TransitionEvent) -> Iterator[Said]:
+def of_detour(move: StoredMove) -> Iterator[Said]:
     """Of a move that only trouble leads to, and that the run goes on from."""
     state, phase = split(move.source)
     if move.event == "handled":

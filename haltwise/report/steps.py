@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 
 from haltwise.budgets import display
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json
+from haltwise.engine.journal.records import StoredMove
 from haltwise.report import said, wording
 from haltwise.report.calls import Call, CallIndex
 from haltwise.report.said import Said
@@ -87,7 +87,7 @@ class Steps:
         return about
 
 
-def transition(move: TransitionEvent) -> list[str]:
+def transition(move: StoredMove) -> list[str]:
     """Its machine, source, event and destination. A `Parallel` or `Map` goes by its node's name."""
     if move.machine == FAN.name and move.source == "fan_out":
         event = "all ended" if move.event == "joined" else move.event

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from haltwise.engine.effects import Cut, Raised
-from haltwise.engine.events import TransitionEvent
-from haltwise.engine.journal.records import Begin, Step
+from haltwise.engine.journal.records import Begin, Step, StoredMove
 from haltwise.report.said import Said
 from haltwise.report.steps import Steps
 from haltwise.report.trail import Path
@@ -57,7 +56,7 @@ class Stops:
     def _say(self, path: Path, words: Said) -> int:
         return self._steps.add(words, {"where": self._steps.where(path)})
 
-    def _follow(self, moves: Iterable[TransitionEvent]) -> list[Path]:
+    def _follow(self, moves: Iterable[StoredMove]) -> list[Path]:
         """Gives the machines that these moves leave stopped, with no stop inside them."""
         innermost = []
         for move in moves:

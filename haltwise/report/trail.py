@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from haltwise.engine.events import TransitionEvent
 from haltwise.engine.journal.codec import Json
+from haltwise.engine.journal.records import StoredMove
 from haltwise.report.wording import Sum
 from haltwise.states.diagram.figure import Figure
 from haltwise.states.diagram.sketch import EdgeKey, Site, StateKey, team
@@ -55,7 +55,7 @@ class Trail:
     def __init__(self, outline: Json, figures: Sequence[Figure]) -> None:
         self._outline, self._machines, self._figures = outline, outline["machines"], figures
         self._sites: dict[Path, Site] = {}
-        self._last: dict[Path, TransitionEvent] = {}
+        self._last: dict[Path, StoredMove] = {}
         self._handing: dict[Path, tuple[Site, str | None]] = {}
         self._entered: Counter[Path] = Counter()
         self._visits: dict[Hashable, Visit] = {}
@@ -71,7 +71,7 @@ class Trail:
             for figure in self._figures
         ]
 
-    def last(self, path: Path) -> TransitionEvent | None:
+    def last(self, path: Path) -> StoredMove | None:
         """The latest move of the machine at `path`."""
         return self._last.get(path)
 
@@ -91,10 +91,10 @@ class Trail:
         """The visits under way above and at `path`, outermost first."""
         return self._descend(path)[0]
 
-    def follow(self, moves: Iterable[TransitionEvent], path: Path | None) -> Marks:
+    def follow(self, moves: Iterable[StoredMove], path: Path | None) -> Marks:
         """Take one step's moves. `path` is where its outcome came from."""
         marks = Marks([visit.place for visit in self.visits(path or ())])
-        moved: dict[Path, TransitionEvent] = {}
+        moved: dict[Path, StoredMove] = {}
         for move in moves:
             self._take(move, marks)
             self._last[move.path] = moved[move.path] = move
@@ -105,7 +105,7 @@ class Trail:
             marks.now = self.here(path)
         return marks
 
-    def _take(self, move: TransitionEvent, marks: Marks) -> None:
+    def _take(self, move: StoredMove, marks: Marks) -> None:
         visits, entry = self._descend(move.path)
         marks.taken += [visit.place for visit in visits]
         for visit in visits if _begins_a_turn(move) else ():
@@ -162,6 +162,6 @@ class Trail:
         return {self._machines[at]["name"]: at for at in found}
 
 
-def _begins_a_turn(move: TransitionEvent) -> bool:
+def _begins_a_turn(move: StoredMove) -> bool:
     is_turn = split(move.to)[1] == "llm_step" and move.event not in ("reserve", "retry")
     return is_turn and not aside_of(move.path)
