@@ -422,8 +422,8 @@ class Run(Reporting, Generic[OutputT]):
                 effect.drop()
 
     def discard(self) -> None:
-        """Its driver is done with it. With no cycles it is freed at once, which is quicker."""
-        if self.machine.finished and not (self.host or self.core.is_reachable):
+        """Its driver is done with it."""
+        if self.machine.finished and not self.core.is_reachable:
             self.machine.discard()
             del self.machine, self.core.root
 

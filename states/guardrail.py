@@ -135,30 +135,26 @@ class Guardrail:
     _: KW_ONLY
     hold_text: bool = True
     callback: Callback = field(init=False, repr=False, compare=False)
+    judge: Judge | None = field(init=False, repr=False, compare=False)
+    name: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         require_amount("A guardrail's timeout", self.timeout)
         if isinstance(self.fn, Judge):
-            callback = Callback.of(self.fn.verdict, "A Judge's verdict", pure=True)
+            judge, callback = self.fn, Callback.of(self.fn.verdict, "A Judge's verdict", pure=True)
         else:
-            callback = Callback.of(self.fn, "A guardrail")
+            judge, callback = None, Callback.of(self.fn, "A guardrail")
         if callback.takes_ctx and not callback.arity:
             raise UsageError(f"The guardrail {callback.name} must take (value) or (ctx, value).")
         object.__setattr__(self, "callback", callback)
+        object.__setattr__(self, "judge", judge)
+        object.__setattr__(self, "name", judge.agent.name if judge else callback.name)
 
     @classmethod
     def of(cls, given: Guardrail | Judge | GuardrailFunction) -> Guardrail:
         if isinstance(given, Judge):
             return cls(given, given.run_in_parallel, given.timeout, hold_text=given.hold_text)
         return given if isinstance(given, Guardrail) else cls(given)
-
-    @property
-    def judge(self) -> Judge | None:
-        return self.fn if isinstance(self.fn, Judge) else None
-
-    @property
-    def name(self) -> str:
-        return str(self.fn.agent.name) if isinstance(self.fn, Judge) else self.callback.name
 
     @property
     def takes_text(self) -> bool:

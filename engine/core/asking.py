@@ -84,29 +84,38 @@ def _extends(now: Any, before: Any) -> bool:
 
 
 def _screen(effect: Ask, then: Callable[[Outcome], None], outcome: Outcome) -> None:
-    if not isinstance(outcome, Returned):
+    if isinstance(outcome, Returned):
+        checks = _checks(effect.frame, outcome.value, effect.reply)
+        _check_next(effect, checks, then, outcome, True)
+    else:
         then(outcome)
+
+
+def _check_next(
+    effect: Ask,
+    checks: Iterator[Input],
+    then: Callable[[Outcome], None],
+    outcome: Outcome,
+    passed: bool,
+) -> None:
+    frame = effect.frame
+    if not passed or frame.stopping:
+        then(Cut.SKIPPED)
+    elif check := next(checks, None):
+        go_on = partial(_check_next, effect, checks, then, outcome)
+        Gate(frame, check.side, check.guardrails, check.value, go_on)
+    else:
+        if effect.reply:
+            _pass_on(frame, effect.reply)
+        _take_turn(frame, partial(then, outcome))
+
+
+def _take_turn(frame: Frame, then: Callable[[], None]) -> None:
+    if frame.stopping:
         return
-    frame, reply = effect.frame, effect.reply
-    checks = _checks(frame, outcome.value, reply)
-
-    def go_on(passed: bool) -> None:
-        if not passed or frame.stopping:
-            then(Cut.SKIPPED)
-        elif check := next(checks, None):
-            Gate(frame, check.side, check.guardrails, check.value, go_on)
-        else:
-            if reply:
-                _pass_on(frame, reply)
-            take_turn()
-
-    def take_turn() -> None:
-        if frame.stopping:
-            return
-        if not any(each.parent and each.parent.delays(each, take_turn) for each in _above(frame)):
-            then(outcome)
-
-    go_on(True)
+    again = partial(_take_turn, frame, then)
+    if not any(each.parent and each.parent.delays(each, again) for each in _above(frame)):
+        then()
 
 
 def _above(frame: Frame) -> list[Frame]:

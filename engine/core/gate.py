@@ -47,6 +47,7 @@ class Gate:
     """
 
     hold: Hold | None = None
+    _opened: Callable[[], None] | None = None
     _denials: Mapping[int, tuple[str, str]] = {}
 
     def __init__(
@@ -59,21 +60,25 @@ class Gate:
         opened: Callable[[], None] | None = None,
     ) -> None:
         self._frame, self._side, self._value = frame, side, value
-        self._then, self._opened = then, opened
-        self._passed = True
+        self._then, self._passed = then, True
         self._rank, journal = frame.next_rank(), frame.core.journal
         if journal:
             forms = journal.recorded("judges", forms_of(guardrails)) or [None] * len(guardrails)
             guardrails = [*map(as_it_was, guardrails, forms)] if journal.expected else guardrails
         self._open = dict(enumerate(guardrails))
-        self._judges = [place for place, each in self._open.items() if each.judge]
+        self._judges: list[int] = []
         if journal and side != "tool input":
             self.hold = journal.hold(only_prompt=side == "input")
         for place, guardrail in self._open.items():
-            if not guardrail.judge:
+            if guardrail.judge:
+                self._judges.append(place)
+            else:
                 self._issue(place)
+            if guardrail.run_in_parallel:
+                self._opened = opened
         self._ask_judges()
-        frame.core.soon.append((frame, lambda _: self._open_early(), None))
+        if self._opened:
+            frame.core.soon.append((frame, lambda _: self._open_early(), None))
 
     def _ask_judges(self) -> None:
         if not self._judges or not all(g.judge or g.run_in_parallel for g in self._open.values()):
@@ -154,8 +159,7 @@ class Gate:
         return (self.hold and self.hold.blind) or None
 
     def _open_early(self) -> None:
-        waiting = self._open.values()
-        if self._opened and waiting and all(each.run_in_parallel for each in waiting):
+        if self._opened and self._open and all(g.run_in_parallel for g in self._open.values()):
             opened, self._opened = self._opened, None
             if not self._frame.stopping:
                 opened()

@@ -40,8 +40,8 @@ async def execute(call: Launch) -> RunResult[Any]:
     execution = Execution(call)
     await execution.open()
     result = await execution.drive()
-    if not execution.driver.storage:  # A write that was given up on may yet fail the run.
-        execution.run.discard()
+    if not execution.run.host:
+        execution.driver.discard()
     return execution.finish(result)
 
 

@@ -7,10 +7,9 @@ task is the worker. A task group opens only when effects really overlap.
 from __future__ import annotations
 
 import asyncio
-import math
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,7 @@ from haltwise.engine.driver.accounts import cut_off, reserve_during
 from haltwise.engine.driver.listeners import BUFFER, Listener, Observer
 from haltwise.engine.driver.perform import perform
 from haltwise.engine.driver.storage import GRACE, Notice, Storage
-from haltwise.engine.driver.tasks import task_group
+from haltwise.engine.driver.tasks import task_group, within
 from haltwise.engine.effects import (
     CallModel,
     Cut,
@@ -133,6 +132,12 @@ class Driver:
         for lane in self._lanes.values():
             lane.idle.set()
         self.changed.send()
+
+    def discard(self) -> None:
+        """The run has its result. With no cycles it is freed at once, which is quicker."""
+        if self.storage is None or self.storage.is_closed:
+            self.storage = None
+            self.root.discard()
 
     def require_open(self) -> None:
         if self._closed:
@@ -326,7 +331,7 @@ class Driver:
                 await self.changed.wait()
 
     def _perform(self, effect: Any, scope: anyio.CancelScope, task: object) -> Awaitable[Outcome]:
-        work: Awaitable[Outcome]
+        work: Any
         if isinstance(effect, RunCode):
             work = perform(effect, Parent(effect, self, self.thread), None, task)
         elif isinstance(effect, CallModel):
@@ -334,21 +339,13 @@ class Driver:
             work = perform(effect, None, on_delta)
         else:
             work = self._sleep(effect)
-        return self._timed(effect, work, scope) if effect.timeout or self.observers else work
-
-    async def _timed(
-        self, effect: Effect, work: Awaitable[Outcome], scope: anyio.CancelScope
-    ) -> Outcome:
         if effect.timeout:
-            scope.deadline = self._clock() + effect.timeout
-        watching = self.watch(lambda each: each.around(effect)) if self.observers else None
-        try:
+            work = within(work, scope, self._clock() + effect.timeout)
+        return self._watched(effect, work) if self.observers else work
+
+    async def _watched(self, effect: Effect, work: Awaitable[Outcome]) -> Outcome:
+        with closing(self.watch(lambda each: each.around(effect))):
             return await work
-        finally:
-            if watching:
-                watching.close()
-            if effect.timeout and not scope.cancel_called:
-                scope.deadline = math.inf
 
     async def _sleep(self, wait: Wait) -> Outcome:
         await anyio.sleep_until(self._epoch + wait.until)

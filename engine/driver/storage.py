@@ -43,9 +43,12 @@ class Storage:
         failed: Called once, if a write fails. Nothing is written after that.
         changed: It is sent after each write, and each step must send it too.
         unblock: Called before waiting for a verdict. True if it may have released records.
+
+    Attributes:
+        is_closed: Its last write has ended, so it can no longer fail the run.
     """
 
-    _writing = _broken = False
+    is_closed = _writing = _broken = False
     _deadline = math.inf
 
     def __init__(
@@ -162,6 +165,7 @@ class Storage:
                     await self._claim.release()
                 raise
             finally:
+                self.is_closed = True
                 done.set()
 
         detach(finish)
@@ -174,4 +178,4 @@ class Storage:
             with anyio.move_on_after(GRACE, shield=True):
                 await done.wait()
             raise
-        return done.is_set()
+        return self.is_closed

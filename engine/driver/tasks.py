@@ -1,15 +1,19 @@
-"""Two ways to start tasks that anyio lacks."""
+"""Ways to start and await work that anyio lacks."""
 
 from __future__ import annotations
 
 import asyncio
+import math
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -35,3 +39,28 @@ def detach(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         task.add_done_callback(_detached.discard)
     else:
         sys.modules["trio"].lowlevel.spawn_system_task(work)
+
+
+@types.coroutine
+def within(
+    work: Coroutine[Any, Any, T], scope: anyio.CancelScope, deadline: float
+) -> Generator[Any, Any, T]:
+    """Await `work`, with `deadline` on `scope` from its first wait until it ends.
+
+    Work that never waits cannot be cancelled, so it needs no timer. Most guardrails are such.
+    """
+    is_timed = False
+    try:
+        waits_for = work.send(None)
+        scope.deadline, is_timed = deadline, True
+        while True:
+            try:
+                resume, given = work.send, (yield waits_for)
+            except BaseException as error:
+                resume, given = work.throw, error
+            waits_for = resume(given)
+    except StopIteration as ended:
+        return cast(T, ended.value)
+    finally:
+        if is_timed and not scope.cancel_called:
+            scope.deadline = math.inf
