@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -203,28 +203,16 @@ class Scope:
 
         Where there is plenty, it is raised towards `most`.
         """
-        quote = Quote(cap)
-        for limit, scope, affordable in self._affordable(input_tokens, price):
+        ceilings, quote = self._affordable(input_tokens, price), None
+        for limit, scope, affordable in ceilings:
             if affordable >= cap:
                 continue
             if scope._in_flight:
                 return Quote(None, limit)
             lowered = affordable if affordable >= MIN_OUTPUT_CAP else 0
-            if lowered <= (quote.cap or 0):
+            if quote is None or lowered <= (quote.cap or 0):
                 quote = Quote(lowered, limit)
-        return quote if quote.limit or most <= cap else self._raised(input_tokens, cap, price, most)
-
-    def _raised(self, input_tokens: int, cap: int, price: Price | None, most: int) -> Quote:
-        """A request takes only a share of what is left, so that others can run beside it.
-
-        The share shrinks with each reservation that is open, or was charged in full.
-        """
-        quote = Quote(most)
-        for limit, scope, affordable in self._affordable(input_tokens, price):
-            share = max(cap, affordable // (4 + 2 * (scope._in_flight + scope._estimates)))
-            if share < (quote.cap or 0):
-                quote = Quote(share, limit)
-        return quote
+        return quote or _raised(ceilings, cap, max(cap, most))
 
     def shortfall(self, limit: Limit, input_tokens: int, price: Price | None) -> tuple[str, str]:
         """What the shortest reply to `input_tokens` needs of a ceiling, and what that has left."""
@@ -236,18 +224,20 @@ class Scope:
         needed = _dollars(fixed + rate * MIN_OUTPUT_CAP) if price else "an unknown amount"
         return needed, _dollars(max(0, (scope._cost_limit or 0) - scope.cost))
 
-    def _affordable(self, tokens: int, price: Price | None) -> Iterator[tuple[Limit, Scope, int]]:
+    def _affordable(self, tokens: int, price: Price | None) -> list[tuple[Limit, Scope, int]]:
         """How many output tokens each ceiling leaves room for, after `tokens` of input."""
+        found = []
         for depth, scope in enumerate(self.chain):
             if (ceiling := scope.budget.token_budget) is not None:
                 left = ceiling - scope.tokens - scope._held_tokens - tokens
-                yield Limit(depth, "token_budget"), scope, left
+                found.append((Limit(depth, "token_budget"), scope, left))
             if scope._cost_limit is not None:
                 # Unknown prices are refused before a run starts; here one affords nothing.
                 fixed, rate = price.worst(tokens) if price else (scope._cost_limit + 1, 0)
                 left = scope._cost_limit - scope.cost - scope._held_cost - fixed
                 if rate or left < 0:
-                    yield Limit(depth, "cost_budget"), scope, left // (rate or 1)
+                    found.append((Limit(depth, "cost_budget"), scope, left // (rate or 1)))
+        return found
 
     def hold(self, reservation: Charge, sign: int = 1) -> None:
         tokens, cost = sign * reservation.tokens, sign * (reservation.cost or 0)
@@ -287,7 +277,7 @@ class Scope:
         more_tokens = billed.tokens > reserved.tokens
         more_cost = (billed.cost or 0) > (reserved.cost or 0)
         found = None
-        for depth, scope in enumerate(self.chain):
+        for depth, scope in enumerate(self.chain) if more_tokens or more_cost else ():
             for each in scope.budget.accounts:
                 if (more_tokens and each.tokens is not None) or (
                     more_cost and each.cost is not None
@@ -314,6 +304,19 @@ class Scope:
         value = self.timeout if name == "timeout" else getattr(self.budget, name)
         why = why or ("has run out" if name in TIME_LIMITS else "cannot pay for the next step")
         return BudgetExceeded(f"{where}: {name}={value} {why}.", budget=name)
+
+
+def _raised(ceilings: Iterable[tuple[Limit, Scope, int]], cap: int, most: int) -> Quote:
+    """A request takes only a share of what is left, so that others can run beside it.
+
+    The share shrinks with each reservation that is open, or was charged in full.
+    """
+    lowest = None
+    for limit, scope, affordable in ceilings:
+        share = max(cap, affordable // (4 + 2 * (scope._in_flight + scope._estimates)))
+        if share < most:
+            most, lowest = share, limit
+    return Quote(most, lowest)
 
 
 def _dollars(atto: int) -> str:

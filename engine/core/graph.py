@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count, islice, repeat
 from typing import Any
 
 from haltwise.budgets.errors import RunError, describe
@@ -29,6 +30,7 @@ from haltwise.engine.events import NodeEndEvent, NodeStartEvent
 from haltwise.engine.items import RunItem
 from haltwise.engine.journal.carry import FRESH, Carry
 from haltwise.engine.journal.codec import plain_copy
+from haltwise.engine.journal.entries import node_name
 from haltwise.engine.policy.words import typed_text
 from haltwise.engine.resolver import ENDS_THE_TREE
 from haltwise.providers.items import Message
@@ -42,9 +44,10 @@ from haltwise.states.table import Edge
 
 
 class NodeHost(Machine):
-    """A machine whose children are nodes."""
+    """A machine whose children are nodes. In a `Map`, the record knows them by `item_name`."""
 
     nodes: Mapping[str, Node]
+    item_name = ""
 
     def start_node(self, name: str, node: Node, value: Any, then: Callable[[Any], None]) -> None:
         if node.mapper:
@@ -271,12 +274,12 @@ class FanMachine(NodeHost):
     One that waits for a human gives its place up, and waits for another once it has its answer.
     """
 
-    kind = "fan"
+    kind, agent = "fan", None
 
     def __init__(self, parent: Frame, label: str, fan: Fan, value: Any) -> None:
         super().__init__(parent, label, FAN.positions["fan_out"], Counts())
         self._fan, self.nodes, self._input = fan, fan.nodes, value
-        self._names, self._next, self.agent = list(fan.nodes), 0, None
+        self._unstarted: Iterator[tuple[str, Node, Any]] = iter(())
         self._outputs: list[Any] = []
         self._made: dict[int, Sequence[RunItem]] = {}
         self._placeless: set[Frame] = set()
@@ -288,7 +291,8 @@ class FanMachine(NodeHost):
     def fan_out(self, edge: Edge, value: Any) -> None:
         fan, given, name = self._fan, self._input, self.path[-1]
         if not isinstance(fan, Map):
-            self._outputs = [None] * len(self._names)
+            self._outputs = [None] * len(fan.nodes)
+            self._unstarted = zip(fan.nodes, fan.nodes.values(), repeat(given))
         elif not isinstance(given, list | tuple | range):
             problem = f"takes a list, and was given {type(given).__name__}. Give its Node an input="
             self.fail(NodeError(f"The Map {name} {problem}.", node=name))
@@ -296,30 +300,26 @@ class FanMachine(NodeHost):
             problem = f"was given {len(given)} items, more than max_items={fan.max_items}"
             self.fail(NodeError(f"The Map {name} {problem}. None was started.", node=name))
         else:
-            self._outputs = [None] * len(given)
+            self._outputs, self.item_name = [None] * len(given), node_name(self.path)
+            self._unstarted = zip(map(str, count()), repeat(fan.node), given)
         self._fill()
 
     def _fill(self) -> None:
-        fan, outputs, names = self._fan, self._outputs, self._names
-        while self._answered and self._has_room():
+        while self._answered and self._room():
             child, waiting = self._answered.popitem(last=False)
             self._placeless.discard(child)
             for resume in waiting:
                 self.core.soon.append((child, operator.call, resume))
-        while self._next < len(outputs) and self._has_room():
-            at = self._next
-            self._next += 1
-            if isinstance(fan, Map):
-                self.start_node(str(at), fan.node, self._input[at], self._joined)
-            else:
-                self.start_node(names[at], fan.nodes[names[at]], self._input, self._joined)
+        for name, node, value in islice(self._unstarted, self._room()):
+            self.start_node(name, node, value, self._joined)
         if not (self.live or self.stopping):
-            named = not isinstance(fan, Map)
-            self.fire("joined", dict(zip(names, outputs, strict=True)) if named else outputs)
+            outputs, named = self._outputs, not isinstance(self._fan, Map)
+            self.fire("joined", dict(zip(self.nodes, outputs, strict=True)) if named else outputs)
 
-    def _has_room(self) -> bool:
-        at_work = len(self.live) - len(self._placeless)
-        return at_work < self._fan.max_concurrency and not self.stopping
+    def _room(self) -> int:
+        """How many places are free."""
+        free = self._fan.max_concurrency - len(self.live) + len(self._placeless)
+        return free if free > 0 and not self.stopping else 0
 
     def idle(self) -> bool:
         if not self._placeless:
@@ -339,7 +339,7 @@ class FanMachine(NodeHost):
             self.core.soon.append((self, operator.call, self._fill))
 
     def delays(self, child: Frame, go_on: Callable[[], None]) -> bool:
-        if child in self._placeless and (self._answered or not self._has_room()):
+        if child in self._placeless and (self._answered or not self._room()):
             self._answered.setdefault(child, []).append(go_on)
             return True
         self._placeless.discard(child)

@@ -45,19 +45,21 @@ class InputBound:
         family, bill = family_for(llm, request), self.bill
         if bill is None or bill.model != _model_mark(llm):
             return self.from_bytes(request, family)
-        whole = self._is_whole(request)
-        if not whole:
-            bill = self.bill_over(request.messages)
+        messages = request.messages
+        if not self._is_whole(request):
+            bill = self.bill_over(messages)
             assert bill
-        new = _outside(request.messages, bill.spans)
-        tokens = bill.input_tokens + sum(message_bound(each, family) for each in new)
+        tokens, replies = bill.input_tokens, []
+        for message in _outside(messages, bill.spans):
+            tokens += (size := message_bound(message, family))
+            if isinstance(message, AssistantMessage):
+                replies.append(size)
         # Hidden reasoning can come back as input, and be more tokens than its reply has bytes.
-        replies = [message_bound(m, family) for m in new if isinstance(m, AssistantMessage)]
         tokens += max(0, bill.output_tokens + MESSAGE_ALLOWANCE - min(replies, default=0))
         if bill.preamble != self._mark_of(request):
             tokens += preamble_bound(request)
             if family.binds_reasoning:  # Reasoning that was left out may be sent again.
-                held = _inside(request.messages, bill.spans)
+                held = _inside(messages, bill.spans)
                 tokens += sum(message_bound(m) for m in held if getattr(m, "native", None))
         return min(tokens, self.from_bytes(request, family)) if bill.holds_more else tokens
 
@@ -88,10 +90,11 @@ class InputBound:
         return isinstance(request.messages, History) and request.messages.memo is self._memo
 
     def bill_for(self, llm: LLM, request: LLMRequest, tokens: int, output_tokens: int) -> Bill:
-        sent = request.messages
-        bill = Bill(_model_mark(llm), self._mark_of(request), tokens, output_tokens, [])
-        if self._is_whole(request):
-            return bill._replace(spans=[(0, len(sent))])
+        sent, whole = request.messages, self._is_whole(request)
+        spans = [(0, len(sent))] if whole else []
+        bill = Bill(_model_mark(llm), self._mark_of(request), tokens, output_tokens, spans)
+        if whole:
+            return bill
         # A window holds the newest messages, so the others need not be looked at.
         return _placed(bill, map(_key, sent), self._messages, len(self._messages) - len(sent))
 
@@ -148,8 +151,13 @@ def _inside(messages: Sequence[Message], spans: Sequence[Sequence[int]]) -> list
 
 
 def _outside(messages: Sequence[Message], spans: Sequence[Sequence[int]]) -> list[Message]:
-    edges = [0, *(edge for span in spans for edge in span), len(messages)]
-    return _inside(messages, [*zip(edges[::2], edges[1::2], strict=True)])
+    found: list[Message] = []
+    at = 0
+    for start, end in spans:
+        if at < start:
+            found += messages[at:start]
+        at = end
+    return [*found, *messages[at:]]
 
 
 def _model_mark(llm: LLM) -> int:

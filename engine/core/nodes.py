@@ -17,7 +17,7 @@ from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Cut, Effect, Outcome, Returned, RunNode
 from haltwise.engine.interrupts import Answer, Interrupt
 from haltwise.engine.journal.codec import Json, plain_copy
-from haltwise.engine.journal.entries import Entry, node_name
+from haltwise.engine.journal.entries import Entry
 from haltwise.states.errors import NodeError
 from haltwise.states.nodes import HumanInput, Node
 
@@ -70,18 +70,20 @@ class FunctionRun(Call):
         return same_code and _unnumbered(doubt.path[:-1]) == _unnumbered(self.path[:-1])
 
     def proceed(self) -> None:
-        episode, path = self.episode, self.path
-        if episode.cut_off and path in episode.cut_off and self._was_refused_by_old_version():
+        cut_off = self.episode.cut_off
+        if cut_off and self.path in cut_off and self._was_refused_by_old_version():
             self.fail(self.unknown("was cut off before"))
             return
-        name = node_name(path) if self.name.isdigit() else self.name
-        self.put_on_record(Entry(name, None, path, self._input, episode.owner))
+        self._put_on_record()
         self.enter()
 
     def ask_about_repeat(self) -> None:
-        owner = self.episode.owner
-        self.put_on_record(Entry(node_name(self.path), None, self.path, self._input, owner))
+        self._put_on_record()
         super().ask_about_repeat()
+
+    def _put_on_record(self) -> None:
+        name = self.machine.item_name or self.name
+        self.put_on_record(Entry(name, None, self.path, self._input, self.episode.owner))
 
     def _was_refused_by_old_version(self) -> bool:
         """Version 0.1 asked nobody about a second visit to a node that had been cut off."""
