@@ -219,7 +219,7 @@ class Driver:
         if lane.group and not lane.starting:
             lane.starting = min(len(lane.run.ready), max(lane.workers, 1))
             for _ in range(lane.starting):
-                lane.group.start_soon(self._hired, lane)
+                lane.group.start_soon(self._hired, lane, name="haltwise worker")
 
     async def _hired(self, lane: _Lane) -> None:
         lane.starting -= 1
@@ -263,11 +263,12 @@ class Driver:
                         break
                     if task and task.cancelling() > cancelling:
                         break
-                    effect = self._report(lane, effect, outcome)
+                    self._report(lane, effect, outcome)
+                    effect = self._take(lane)
             if effect is None:
                 break
             if isinstance(outcome, Returned):
-                self._report(lane, effect, outcome, take=False)
+                self._report(lane, effect, outcome)
             # Cancellation from outside goes on, even if the user's code swallowed it.
             await self._backend.checkpoint_if_cancelled()
             self.require_open()
@@ -275,21 +276,18 @@ class Driver:
                 raise asyncio.CancelledError
             if outcome is None or (scope.cancel_called and isinstance(outcome, Raised)):
                 outcome = cut_off(effect, Cut.INTERRUPTED if effect.cancelled else Cut.TIMED_OUT)
-            effect = self._report(lane, effect, outcome)
+            self._report(lane, effect, outcome)
+            effect = self._take(lane)
         lane.workers -= 1
         if self.storage and lane.group and lane.run.busy:
             await self.storage.flush()
 
-    def _report(
-        self, lane: _Lane, effect: Effect, outcome: Outcome, take: bool = True
-    ) -> Effect | None:
-        """Take the step, and then this worker's next effect."""
+    def _report(self, lane: _Lane, effect: Effect, outcome: Outcome) -> None:
         self._running.pop(effect, None)
         self.core.step(effect, outcome, self._clock() - self._epoch)
         for observer in self.observers:
             observer.on_outcome(effect, outcome)
         self.react(lane)
-        return self._take(lane) if take else None
 
     async def _admit(self, run: Run[Any], effect: Effect) -> bool:
         """Wait for the consumer and the store. False if the effect must not begin after all."""
@@ -336,7 +334,7 @@ class Driver:
             work = perform(effect, Parent(effect, self, self.thread), None, task)
         elif isinstance(effect, CallModel):
             on_delta = OnDelta(partial(self._on_delta, effect)) if effect.stream else None
-            work = perform(effect, None, on_delta)
+            work = perform(effect, None, on_delta, task)
         else:
             work = self._sleep(effect)
         if effect.timeout:

@@ -12,9 +12,6 @@ from haltwise.engine.journal.thread import Thread
 MAX_CHARACTERS = 16_000_000
 """Of all the records that are kept for one store. As objects they take about ten times that."""
 
-_SHORT = 10
-"""Records. A thread with no more is read again as quickly as it is looked up."""
-
 
 class _Read(NamedTuple):
     """A thread, and the lines that it was read from."""
@@ -37,15 +34,15 @@ class RecentThreads:
         with self._lock:
             known = self._threads.pop(thread_id, None)
             self._characters -= known.characters if known else 0
-        if len(lines) <= _SHORT:
-            return Thread(lines)
         thread, seen, characters = known or _Read(Thread(), [], 0)
         new = lines[len(seen) :]
         seen += new
         if seen != lines:
             thread, seen, characters, new = Thread(), list(lines), 0, lines
         thread.extend(new)
-        self._keep(thread_id, _Read(thread, seen, characters + sum(map(len, new))))
+        # Many threads never have a second prompt, and a resume replays all of the first anyway.
+        if len(thread.prompts) > 1:
+            self._keep(thread_id, _Read(thread, seen, characters + sum(map(len, new))))
         return thread
 
     def _keep(self, thread_id: str, read: _Read) -> None:

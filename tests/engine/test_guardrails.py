@@ -1,5 +1,6 @@
 """No tool, handoff or text gets ahead of a verdict, and what is blocked is kept nowhere."""
 
+import anyio
 import pytest
 
 from haltwise import (
@@ -80,6 +81,18 @@ async def test_a_guardrails_timeout_can_be_set(go):
     result = await go(agent("Hi.", input_guardrails=[allows(3, timeout=2, name="slow")]))
     assert (result.error.guardrail, go.seconds) == ("slow", 2)
     assert "timeout of 2 s" in str(result.error)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_guardrails_timeout_ends_with_it(go, waits):
+    async def quick(prompt):
+        if waits:
+            await anyio.sleep(1)
+        return Verdict.allow()
+
+    guardrails, slow = [Guardrail(quick, timeout=2)], tool("slow", after=5)
+    result = await go(agent(call("slow"), "Hi.", tools=[slow], input_guardrails=guardrails))
+    assert (result.final_output, statuses(result)) == ("Hi.", ["ok"])
 
 
 async def test_input_guardrails_finish_before_the_first_request(go):

@@ -19,8 +19,10 @@ from haltwise import (
     LLMResponse,
     Map,
     MaxTurnsExceeded,
+    MemoryCheckpointer,
     OutcomeUnknown,
     Row,
+    Run,
     Runner,
     State,
     Swarm,
@@ -29,6 +31,7 @@ from haltwise import (
     Verdict,
     function_tool,
 )
+from haltwise.engine.journal.thread import Thread
 from haltwise.testing import call
 from tests.engine.kit import agent, always, chain, kinds, results, statuses, stream_of, tool, trips
 
@@ -227,3 +230,22 @@ async def test_memory_is_flat_over_ten_thousand_runs_of_one_agent():
 
     warm = await objects_after(100)
     assert await objects_after(10_000) - warm < 500
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_resumed_run_is_freed_with_no_help_from_the_collector():
+    careful = agent(call("pay"), "Paid.", tools=[tool("pay", requires_approval=True)])
+    thread = {"checkpointer": MemoryCheckpointer(), "thread_id": "t"}
+    [asked] = (await Runner.arun(careful, "Go.", **thread)).interrupts
+
+    def live():
+        return sum(isinstance(each, Run | Thread) for each in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = live()
+        result = await Runner.aresume(careful, answers={asked.id: Approve()}, **thread)
+        assert (result.final_output, live()) == ("Paid.", before)
+    finally:
+        gc.enable()
