@@ -13,7 +13,7 @@ from haltwise.states.definition import Definition
 from haltwise.states.outline import outline
 from haltwise.states.policy.catalog import Catalog, Family
 from haltwise.states.policy.values import values_at
-from haltwise.states.tool import Tool
+from haltwise.states.tool import Tool, parameters_of
 
 Claim = tuple[str, ...]
 """The arguments of a key, or the one of a total."""
@@ -52,12 +52,12 @@ def _unread(entry: Entry, was: Json, tool: Tool, family: Family) -> list[str]:
     """
     assert tool.policy
     written, took = entry.given.written(), was.get("parameters", {})
-    schema = tool.shape.schema.schema
-    had = {*as_renamed(written, took, filter(took.get, took))}
+    takes = parameters_of(tool)
+    had = {*as_renamed(written, took)}
     had |= {name for name in took if not took[name]}
-    has = {*as_renamed(written, schema["properties"], schema.get("required", ()))}
+    has = {*as_renamed(written, takes)}
     # A new parameter's default says nothing of the call, if its value may be under another name.
-    is_whole = written.keys() <= schema["properties"].keys()
+    is_whole = written.keys() <= takes.keys()
     has |= {name for name in tool.defaults if is_whole or name in took}
 
     def fits(claim: Claim, names: set[str]) -> bool:

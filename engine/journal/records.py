@@ -1,4 +1,4 @@
-"""The journal's records, and the one reader that checks them and gives them types.
+"""The journal's records, and the one reader that gives them types.
 
 `docs/journal-format.md` has the format.
 """
@@ -10,12 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cache
 from operator import itemgetter
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired
-
-from pydantic import Field, StrictInt, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing import Any, Literal, NamedTuple
 
 from haltwise.budgets.ledger import Charge
 from haltwise.budgets.money import to_atto, to_dollars
@@ -32,8 +28,6 @@ from haltwise.states.errors import CheckpointError
 from haltwise.states.guardrail import Verdict
 
 FORMAT = 1
-
-_CHARGES = ("begin", "charge", "ahead")
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 SCREENING = encode({"t": "screening"})
@@ -335,105 +329,6 @@ class Shared:
         if type(move) is not StoredMove:
             self._values[self._numbers[move]] = move = StoredMove(*move)
         return move
-
-
-# Refusing damage.
-
-_Count = Annotated[int, Field(ge=0, le=2**63, strict=True)]
-
-
-class _Reply(TypedDict):
-    """The shape of a stored reply."""
-
-    assistant: str
-    calls: NotRequired[list[tuple[str, str, str]]]
-    native: NotRequired[tuple[str, Any]]
-
-
-class _Interrupt(TypedDict):
-    """The shape of a stored interrupt."""
-
-    id: str
-    kind: Literal["approval", "question", "unknown"]
-    path: list[str]
-    tool: str | None
-    arguments: dict[str, Any] | None
-    question: str | None
-    call_id: NotRequired[str | None]
-    by_user: NotRequired[bool]
-
-
-class _Doubt(TypedDict):
-    """The shape of a stored doubt."""
-
-    key: str
-    name: str
-    path: list[str]
-    arguments: NotRequired[str]
-
-
-class _Decided(TypedDict, total=False):
-    """The shape of the decisions that are read with no definition at hand."""
-
-    sent: tuple[StrictInt, StrictInt]
-
-
-class _Envelope(TypedDict, total=False):
-    """What every reader relies on. The rest of a record is checked as it is read."""
-
-    t: Literal[
-        "start", "step", "stop", "begin", "charge", "summary", "screening", "ahead", "retry", "fork"
-    ]
-    format: Annotated[int, Field(ge=FORMAT, le=FORMAT, strict=True)]
-    id: str
-    at: Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
-    by: StrictInt | tuple[list[str], str]
-    max_turns: _Count | None
-    keep: _Count
-    reply: _Reply
-    prompt: dict[str, Any] | list[Any]
-    interrupts: list[_Interrupt]
-    suspended: list[_Interrupt]
-    doubts: list[_Doubt]
-    moves: list[Any]
-    decided: _Decided
-    failed: dict[str, str]
-    spent: tuple[StrictInt, StrictInt]
-    used: Annotated[list[_Count], Field(min_length=2, max_length=5)]
-    cost: Annotated[str, Field(pattern=r"^\d{1,20}(\.\d{1,18})?(E-\d{1,2})?$")]
-
-
-@cache
-def _validator() -> TypeAdapter[list[_Envelope]]:
-    return TypeAdapter(list[_Envelope])
-
-
-def decode(lines: Sequence[str]) -> list[Json]:
-    try:
-        records: list[Json] = json.loads(f"[{','.join(lines)}]")
-    except (ValueError, RecursionError) as error:
-        raise damaged(f"it is not JSON ({error})") from None
-    try:
-        _validator().validate_python(records)
-    except ValidationError as error:
-        raise _refusal(error) from None
-    for record in records:
-        if not ("by" in record and "id" in record) and record.get("t") in _CHARGES:
-            raise damaged("a record does not say whose it is")
-    if len(records) != len(lines):
-        raise damaged("its records are out of order")
-    return records
-
-
-def _refusal(error: ValidationError) -> CheckpointError:
-    problems = error.errors()
-    for problem in problems:
-        if problem["loc"][1:] == ("format",):
-            return CheckpointError(
-                f"The thread is stored in format {problem['input']!r}, and this haltwise reads "
-                f"format {FORMAT}. Upgrade haltwise."
-            )
-    return damaged(f"record {'.'.join(map(str, problems[0]['loc']))}: {problems[0]['msg']}")
 
 
 def damaged(problem: object) -> CheckpointError:

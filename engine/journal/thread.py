@@ -20,6 +20,7 @@ from haltwise.engine.items import RunItem, messages_among
 from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, Carry, load_changes
 from haltwise.engine.journal.codec import Json, load_error
+from haltwise.engine.journal.decoding import decode
 from haltwise.engine.journal.entries import Entries, Entry, KeptEntries
 from haltwise.engine.journal.outcomes import load_interrupt
 from haltwise.engine.journal.packing import Unpacker
@@ -29,7 +30,6 @@ from haltwise.engine.journal.records import (
     Record,
     Step,
     damaged,
-    decode,
     read,
     reading,
     reply_in,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from haltwise.states.callback import Callback, value_type
 from haltwise.states.context import EarlierCall
 from haltwise.states.hints import signature_of
 from haltwise.states.policy.catalog import Family
-from haltwise.states.tool import FunctionTool
+from haltwise.states.tool import FunctionTool, parameters_of
 
 
 class Earlier(NamedTuple):
@@ -203,8 +203,7 @@ def _read_arguments(tool: Any, given: Stored) -> Mapping[str, Any]:
     written = given.written()
     if not isinstance(tool, FunctionTool):
         return written
-    schema = tool.shape.schema.schema
-    renamed = as_renamed(written, schema["properties"], schema.get("required", ()))
+    renamed = as_renamed(written, parameters_of(tool))
     with suppress(Exception):
         return {**tool.defaults, **tool.shape.parse(given.text or "{}")}
     with suppress(Exception):
@@ -212,11 +211,10 @@ def _read_arguments(tool: Any, given: Stored) -> Mapping[str, Any]:
     return {**tool.defaults, **renamed}
 
 
-def as_renamed(
-    written: Mapping[str, Any], parameters: Iterable[str], required: Iterable[str]
-) -> Mapping[str, Any]:
+def as_renamed(written: Mapping[str, Any], required: Mapping[str, bool]) -> Mapping[str, Any]:
     """A call's arguments. If one name is gone and one is missing, a deploy has renamed it."""
-    gone, missing = written.keys() - parameters, set(required) - written.keys()
+    gone = written.keys() - required
+    missing = {name for name in required if required[name]} - written.keys()
     if len(gone) == len(missing) == 1:
         return {(k if k not in gone else min(missing)): v for k, v in written.items()}
     return written
