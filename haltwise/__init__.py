@@ -248,7 +248,13 @@ else:
             raise AttributeError(f"module 'haltwise' has no attribute {name!r}")
         # Temporal's sandbox shares a module with its worker only if it comes through this hook.
         globals()[name] = value = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+        if name in ("Agent", "Graph", "Swarm"):
+            value._repr_svg_ = _as_svg
         return value
+
+    def _as_svg(definition: object) -> str:
+        """How a notebook shows a definition. It is added here, because diagrams import those."""
+        return __getattr__("draw")(definition, "svg")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

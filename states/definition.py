@@ -44,9 +44,3 @@ class Definition(Rebuilt, ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-    def _repr_svg_(self) -> str:
-        """How a notebook shows it."""
-        from haltwise.states.diagram import draw  # Late, because diagrams import definitions.
-
-        return draw(self, "svg")

@@ -35,7 +35,7 @@ SPARE = 5_000
 
 
 class Reach:
-    """All that some prompt of a thread might reach in a flow, whatever the limits, nearest first.
+    """What some prompt of a thread might reach in a flow, whatever the limits, nearest first.
 
     Attributes:
         seen: Each thing that a rule can observe, with the first move that shows it.
@@ -82,7 +82,7 @@ class Reach:
 
 
 class Least(NamedTuple):
-    """Lower bounds on what a first prompt spends of one variable.
+    """The lower bounds on what a first prompt spends of one variable.
 
     Attributes:
         to_finish: Infinite if it cannot.
