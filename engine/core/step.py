@@ -8,7 +8,7 @@ outcome. So the same outcomes always give the same run, which is all that resumi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from haltwise.engine.core.episode import Episode
     from haltwise.engine.core.frame import Frame
 
+_DETOURS = ("policy ", "keys ", "unused ", "waits ", "claimed ", "late doubt ", "prepare ")
+"""The decisions, by the start of their labels, that a plain call or request never makes."""
+
 
 class Core:
     """The step function, and what one tree of runs shares.
@@ -40,8 +43,8 @@ class Core:
         forks: If the thread has any: the log that it shares with them.
         retrying: The prompt had failed on a model error, and has been taken back to before that.
         is_reachable: The user's code has had a `RunContext`, which it may use after the run.
-        recalled: In a replay: the first word of each decision that the step in hand has. Today's
-            definition may give no reason to look for one, and the replay must follow it even so.
+        recalls_detour: The step that is being replayed has one of `_DETOURS`. The replay must
+            follow it, though today's definition may give no reason to look for it.
         to_cancel: Effects that the driver must cancel. It empties this list.
         stepped: The nested runs that have taken a step. The driver empties this too.
     """
@@ -62,8 +65,7 @@ class Core:
     ) -> None:
         self._run_id, self.journal, self.durable = run_id, journal, durable
         self.doubts, self.asked, self.record = dict(doubts), asked, record
-        self.now, self.replaying = 0.0, False
-        self.recalled: Container[str] = ()
+        self.now, self.replaying, self.recalls_detour = 0.0, False, False
         self.to_cancel: list[Effect] = []
         self.stepped: dict[Any, None] = {}
         self.soon: list[tuple[Frame, Callable[[Any], None], Any]] = []
@@ -79,7 +81,9 @@ class Core:
     def expect(self, step: Step | None) -> None:
         """Replay `step` next. With None, go back to running."""
         assert self.journal
-        self.recalled, self.replaying = self.journal.expect(step), step is not None
+        labels = self.journal.expect(step)
+        self.replaying = step is not None
+        self.recalls_detour = bool(labels) and any(each.startswith(_DETOURS) for each in labels)
 
     # Steps.
 

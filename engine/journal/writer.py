@@ -8,7 +8,7 @@ If the verdict is no, that record is stored without its content.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -73,7 +73,7 @@ class Journal:
     """
 
     expected: Step | None = None
-    _expected_labels: Container[str] = ()
+    _expected_labels: Collection[str] = ()
     _first: _Draft | None = None
     _screening = False
 
@@ -159,16 +159,13 @@ class Journal:
 
     # Steps.
 
-    def expect(self, step: Step | None) -> Container[str]:
-        """Replay `step` next, or with None, go back to recording. Gives `Core.recalled`."""
+    def expect(self, step: Step | None) -> Collection[str]:
+        """Replay `step` next, or with None, go back to recording. Gives its decisions' labels."""
         self.expected, self._expected_labels = step, ()
-        if not (step and (step.decided or step.failed)):
-            return ()
-        self._expected_labels, words = (labels := set[str]()), set[str]()
-        for key in (*step.decided, *step.failed):
-            labels |= {key, key.rpartition("#")[0]}
-            words.add(key.partition(" ")[0])
-        return words
+        if step and (step.decided or step.failed):
+            keys = [*step.decided, *step.failed]
+            self._expected_labels = {*keys, *[k.rpartition("#")[0] for k in keys if "#" in k]}
+        return self._expected_labels
 
     def open(self, kind: str, effect_id: str, at: float) -> None:
         record: Json = {"t": kind, "id": effect_id, "at": round(at, 6)}
