@@ -26,7 +26,7 @@ from haltwise.providers.errors import LLMError, ModelError
 from haltwise.providers.items import AssistantMessage
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText
 from haltwise.states.names import as_tuple
-from haltwise.testing.stand_in import NoStandIn, stand_in
+from haltwise.testing.stand_in import NoStandIn, StandIn
 
 _HEADER = {"haltwise_recording": 1}
 _SECRET_NAME = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)$")
@@ -51,7 +51,7 @@ class Recorder:
         self._written: set[str] = set()
 
     def __call__(self, own: LLM | None) -> LLM:
-        return stand_in(own, self._respond)
+        return StandIn(own, self._respond)
 
     async def _respond(
         self, model: LLM, request: LLMRequest, on_text: OnText | None
@@ -94,20 +94,75 @@ class Replayer:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, redact: Sequence[str] = ()) -> None:
-        self._recording, self._scrub = _Recording(Path(path)), _Scrubber(redact)
+        self._file, self._scrub = Path(path), _Scrubber(redact)
+        self._settings: dict[str, Json] = {}
+        self._histories: set[str] = set()
+        self._following: dict[str, Json] = {}
+        self._replies: dict[str, dict[str, deque[LLMResponse | Exception]]] = {}
+        try:
+            header, *lines = map(json.loads, self._file.read_bytes().splitlines())
+            if header != _HEADER:
+                raise ValueError("it is not a recording that this version can read")
+            for line in lines:
+                self._add(line)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"{self._file} cannot be replayed ({type(error).__name__}: {error}). "
+                "Make it by running once with llm=Recorder(path)."
+            ) from None
+
+    def _add(self, line: Json) -> None:
+        if line["setting"] not in self._settings:
+            self._settings[line["setting"]] = dict(line["where"])
+        for before, history, message in line["messages"]:
+            self._histories.add(history)
+            self._following.setdefault(before, message)
+        said: LLMResponse | Exception
+        if "error" in line:
+            said = load_error(line["error"])
+        else:
+            reply: Any = load_message(line["reply"])
+            usage = line["usage"] and TokenUsage(*line["usage"])
+            stop, reasoning = line["stop"], line.get("reasoning", "")
+            said = LLMResponse(reply.text, reply.calls, usage, stop, reply.native, reasoning)
+        by_setting = self._replies.setdefault(line["history"], {})
+        by_setting.setdefault(line["setting"], deque()).append(said)
 
     def __call__(self, own: LLM | None) -> LLM:
-        return stand_in(own, self._respond)
+        return StandIn(own, self._respond)
 
     async def _respond(
         self, model: LLM, request: LLMRequest, on_text: OnText | None
     ) -> LLMResponse:
-        said = self._recording.take(*_describe(model, request, self._scrub))
-        if isinstance(said, Exception):
+        setting, links = _describe(model, request, self._scrub)
+        if not (left := self._replies.get(links[-1][1], {}).get(digest(json.dumps(setting)))):
+            raise RecordingMismatch(
+                f"A request does not match the recording {self._file}: "
+                f"{next(self._differences(setting, links))}. If that is as it should be, record it "
+                "again with llm=Recorder(path)."
+            )
+        if isinstance(said := left.popleft(), Exception):
             raise said
         if on_text and said.text and said.stop != "refusal":
             await on_text(said.text)
         return said
+
+    def _differences(self, setting: Json, links: list[Link]) -> Iterator[str]:
+        for number, (before, history, message) in enumerate(links, 1):
+            if history not in self._histories and before in self._following:
+                yield _contrast(f"message {number}", self._following[before], message)
+        nearest = [
+            [
+                _contrast(name, was.get(name), now)
+                for name, now in setting.items()
+                if was.get(name) != now
+            ]
+            for was in (self._settings[key] for key in self._replies.get(links[-1][1], ()))
+        ]
+        if not nearest:
+            yield f"no recorded request ends with these {len(links)} messages"
+        fewest = min(nearest, key=len)
+        yield "; ".join(fewest) or "it is made more often than it was recorded"
 
 
 Link = tuple[str, str, Json]
@@ -151,71 +206,6 @@ class _Scrubber:
         for secret in self._secrets if isinstance(value, str) else ():
             value = value.replace(secret, "[redacted]")
         return value
-
-
-class _Recording:
-    """A file that has been read, with the replies that are still to be given."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._settings: dict[str, Json] = {}
-        self._histories: set[str] = set()
-        self._following: dict[str, Json] = {}
-        self._replies: dict[str, dict[str, deque[LLMResponse | Exception]]] = {}
-        try:
-            header, *lines = map(json.loads, file.read_bytes().splitlines())
-            if header != _HEADER:
-                raise ValueError("it is not a recording that this version can read")
-            for line in lines:
-                self._add(line)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise UsageError(
-                f"{file} cannot be replayed ({type(error).__name__}: {error}). "
-                "Make it by running once with llm=Recorder(path)."
-            ) from None
-
-    def _add(self, line: Json) -> None:
-        if line["setting"] not in self._settings:
-            self._settings[line["setting"]] = dict(line["where"])
-        for before, history, message in line["messages"]:
-            self._histories.add(history)
-            self._following.setdefault(before, message)
-        said: LLMResponse | Exception
-        if "error" in line:
-            said = load_error(line["error"])
-        else:
-            reply: Any = load_message(line["reply"])
-            usage = line["usage"] and TokenUsage(*line["usage"])
-            stop, reasoning = line["stop"], line.get("reasoning", "")
-            said = LLMResponse(reply.text, reply.calls, usage, stop, reply.native, reasoning)
-        by_setting = self._replies.setdefault(line["history"], {})
-        by_setting.setdefault(line["setting"], deque()).append(said)
-
-    def take(self, setting: Json, links: list[Link]) -> LLMResponse | Exception:
-        if left := self._replies.get(links[-1][1], {}).get(digest(json.dumps(setting))):
-            return left.popleft()
-        return RecordingMismatch(
-            f"A request does not match the recording {self._file}: "
-            f"{next(self._differences(setting, links))}. If that is as it should be, record it "
-            "again with llm=Recorder(path)."
-        )
-
-    def _differences(self, setting: Json, links: list[Link]) -> Iterator[str]:
-        for number, (before, history, message) in enumerate(links, 1):
-            if history not in self._histories and before in self._following:
-                yield _contrast(f"message {number}", self._following[before], message)
-        nearest = [
-            [
-                _contrast(name, was.get(name), now)
-                for name, now in setting.items()
-                if was.get(name) != now
-            ]
-            for was in (self._settings[key] for key in self._replies.get(links[-1][1], ()))
-        ]
-        if not nearest:
-            yield f"no recorded request ends with these {len(links)} messages"
-        fewest = min(nearest, key=len)
-        yield "; ".join(fewest) or "it is made more often than it was recorded"
 
 
 def _contrast(what: str, was: Any, now: Any) -> str:

@@ -26,7 +26,9 @@ class NoStandIn(LLMError):
 class StandIn(LLM):
     """A model with the name, price and fallbacks of `own`, whose requests go to `respond`."""
 
-    def __init__(self, own: LLM, respond: Respond) -> None:
+    def __init__(self, own: LLM | None, respond: Respond) -> None:
+        if own is None:
+            raise UsageError('An agent has no model. Give it one, as in llm="local".')
         self._own, self._respond = own, respond
 
     @property
@@ -62,12 +64,6 @@ class StandIn(LLM):
 
     async def astream(self, request: LLMRequest, on_text: OnText) -> LLMResponse:
         return await self._respond(self._own, request, on_text)
-
-
-def stand_in(own: LLM | None, respond: Respond) -> LLM:
-    if own is None:
-        raise UsageError('An agent has no model. Give it one, as in llm="local".')
-    return StandIn(own, respond)
 
 
 @contextmanager
