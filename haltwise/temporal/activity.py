@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 import threading
-from collections import OrderedDict
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from temporalio import activity
@@ -40,11 +40,8 @@ class Follower:
 
     replica: Replica
 
-    def __init__(self, registry: Registry, run_id: str) -> None:
-        info = activity.info()
-        self._workflow = activity.client().get_workflow_handle(
-            info.workflow_id or "", run_id=info.workflow_run_id
-        )
+    def __init__(self, registry: Registry, workflow_id: str, execution: str, run_id: str) -> None:
+        self._workflow = activity.client().get_workflow_handle(workflow_id, run_id=execution)
         self.registry, self._id, self._lock = registry, run_id, asyncio.Lock()
         self._position, self._rest = 0, ""
         self._problem: Exception | None = None
@@ -225,14 +222,15 @@ class Performer:
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
-        self._followers: OrderedDict[tuple[str | None, str], Follower] = OrderedDict()
+        self._follower = lru_cache(_KEPT)(partial(Follower, registry))
 
     @activity.defn(name=EFFECT)
     async def perform(self, raw: RawValue) -> RawValue:
-        ticket, heartbeats = unpack(raw), asyncio.create_task(self._send_heartbeats())
+        ticket, info = unpack(raw), activity.info()
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             try:
-                follower = self._follower(ticket["run"])
+                follower = self._follower(info.workflow_id, info.workflow_run_id, ticket["run"])
                 await follower.catch_up()
                 attempt = Attempt(follower, ticket)
             except asyncio.CancelledError:  # Nothing has begun, so nothing is unknown or owed.
@@ -242,14 +240,6 @@ class Performer:
             return await attempt.perform()
         finally:
             heartbeats.cancel()
-
-    def _follower(self, run_id: str) -> Follower:
-        key = (activity.info().workflow_run_id, run_id)
-        follower = self._followers.pop(key, None) or Follower(self._registry, run_id)
-        self._followers[key] = follower
-        if len(self._followers) > _KEPT:
-            self._followers.popitem(last=False)
-        return follower
 
     async def _send_heartbeats(self) -> None:
         while True:
