@@ -85,7 +85,7 @@ class Connection:
                 raise MCPError(f"{self._label} has been disconnected.")
             if self._session and self._session is not replacing:
                 return self._session
-            # Results are checked in results.py: the SDK would read patterns as Python's.
+            # Results are checked in server.py: the SDK would read patterns as Python's.
             about = types.Implementation(name="haltwise", version=version("haltwise"))
             client = mcp.Client(
                 self._transport(), cache=None, client_info=about, validate_tool_results=False

@@ -8,17 +8,10 @@ from typing import Any
 from mcp import types
 
 from haltwise.providers.items import Document, Image, Part, Text
-from haltwise.states.schema.json_schema import validator
 from haltwise.states.schema.unwrap import Json, Place
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _TEXT, _VALUE = "_text", "_value"
-
-
-def check_result(result: types.CallToolResult, tool: types.Tool) -> None:
-    """Raise unless the result fits the output schema that its tool was listed with."""
-    if tool.output_schema is not None:
-        validator(tool.output_schema)(json.dumps(result.structured_content))
 
 
 def error_text(result: types.CallToolResult) -> str:

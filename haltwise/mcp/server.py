@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,14 +24,14 @@ from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.result import RunResult
 from haltwise.mcp.connection import Connection
 from haltwise.mcp.errors import MCPError, MCPToolError, Secrets
-from haltwise.mcp.results import check_result, error_text, output_of, value_schema
+from haltwise.mcp.results import error_text, output_of, value_schema
 from haltwise.mcp.tool import MCPTool, Remote
 from haltwise.mcp.transports import HttpTransport, StdioTransport, Transport, address_of
 from haltwise.providers.http.endpoint import parse_url
 from haltwise.states.definition import Definition
 from haltwise.states.errors import OutcomeUnknown
 from haltwise.states.names import as_tuple, suggest
-from haltwise.states.schema.json_schema import object_schema
+from haltwise.states.schema.json_schema import object_schema, validator
 from haltwise.states.tool import Tool, ToolOptions, safe_tool_name
 
 TOOL_TIMEOUT = 60.0
@@ -196,21 +197,19 @@ class MCPServer:
             raise UsageError(f"{self!r} has no tool {remote!r}. {suggest(remote, listed)}")
         return listed[remote]
 
-    def _connected(self) -> Connection:
+    async def _call(self, remote: str, arguments: dict[str, Any], meta: Any, name: str) -> Any:
         if self._connection is None or not self._connection.usable:
             raise MCPError(
                 f"{self!r} is not connected. Its tools work inside `async with server:`, under "
                 "`await Runner.arun(...)`."
             )
-        return self._connection
-
-    async def _call(self, remote: str, arguments: dict[str, Any], meta: Any, name: str) -> Any:
-        result = await self._connected().call(remote, arguments, meta, tool=name)
+        result = await self._connection.call(remote, arguments, meta, tool=name)
         if result.is_error:
             raise MCPToolError(self._secrets.masked(error_text(result)))
         listed = self._listed[remote]
         try:
-            check_result(result, listed)
+            if listed.output_schema is not None:
+                validator(listed.output_schema)(json.dumps(result.structured_content))
         except Exception as error:  # The schema itself may be broken, in any way.
             # Its text would quote the result, which no guardrail has seen.
             problem = f"does not fit its output schema ({type(error).__name__})"
