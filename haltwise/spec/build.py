@@ -88,19 +88,15 @@ class Builder:
 
     def definitions(self) -> dict[str, Definition]:
         with self._policies.blaming_sources():
-            made = self._all()
+            made = {name: self._definition(name, use) for name, (_, use) in self._declared.items()}
+            for name, value in self._named_tools.items():
+                self._tool(value, name)
+            for name, definition in made.items():  # The API checks these late, for cycles' sake.
+                with blame(self._declared[name][1]):
+                    _ = definition.compiled, definition.parts()
+                    _ = isinstance(definition, Agent) and definition.plan.team
             with blame(self._root):  # A source may name a tool of any agent in the file.
                 Catalog(*made.values()).require_sources()
-        return made
-
-    def _all(self) -> dict[str, Definition]:
-        made = {name: self._definition(name, value) for name, (_, value) in self._declared.items()}
-        for name, value in self._named_tools.items():
-            self._tool(value, name)
-        for name, definition in made.items():  # The API checks these late, for cycles' sake.
-            with blame(self._declared[name][1]):
-                _ = definition.compiled, definition.parts()
-                _ = isinstance(definition, Agent) and definition.plan.team
         return made
 
     def rules(self, name: str) -> tuple[Rule, ...]:

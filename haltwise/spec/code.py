@@ -10,8 +10,7 @@ import os
 import sys
 import traceback
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -44,17 +43,11 @@ def attribute(module: ModuleType, name: str) -> Any:
     found: Any = module
     for part in identifier(name).split("."):
         if not hasattr(found, part):
-            owner = _file_name(module) if found is module else ""
-            raise UsageError(
-                f"{owner or name.partition(f'.{part}')[0]} has no {part!r}. "
-                f"{suggest(part, public_names(found))}"
-            )
+            file = os.path.basename(getattr(module, "__file__", None) or module.__name__)
+            owner = file if found is module else name.partition(f".{part}")[0]
+            raise UsageError(f"{owner} has no {part!r}. {suggest(part, public_names(found))}")
         found = getattr(found, part)
     return found
-
-
-def _file_name(module: ModuleType) -> str:
-    return os.path.basename(getattr(module, "__file__", None) or module.__name__)
 
 
 def identifier(name: str) -> str:
@@ -117,10 +110,13 @@ def _import_file(file: Path) -> ModuleType:
         sys.path.append(str(top.parent))  # Last, so that its files hide no library from us.
     if not _is_found_as(first, entry):
         first = f"{first.replace('.', '_')}_{hashlib.sha256(bytes(entry)).hexdigest()[:8]}"
-    with _searched_first(top.parent):
+    sys.path.insert(0, str(top.parent))
+    try:
         if first not in sys.modules:
             _execute(first, entry)
         return importlib.import_module(".".join([first, *rest]).removesuffix(".__init__"))
+    finally:
+        sys.path.remove(str(top.parent))
 
 
 def _is_found_as(name: str, file: Path) -> bool:
@@ -139,12 +135,3 @@ def _execute(name: str, file: Path) -> None:
     except BaseException:
         del sys.modules[name]
         raise
-
-
-@contextmanager
-def _searched_first(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
