@@ -362,7 +362,7 @@ class Oracle:
         is_new = isinstance(effect, RunTool) and not self._repeats.is_of_an_earlier_prompt(effect)
         if is_new and outermost and not self._subject.code(fn):
             self._returned.append(effect.name)
-        if id(fn) in self._successes and self._subject.is_once(fn):
+        if id(fn) in self._successes and id(fn) in self._subject.once:
             who = name_in_script(effect)
             raise Broken(f"once={who}", f"{who} succeeded twice for one prompt.")
         self._successes.add(id(fn))

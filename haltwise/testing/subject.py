@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, BudgetConfig
 from haltwise.budgets.errors import UsageError
+from haltwise.budgets.keywords import require_known
 from haltwise.engine.effects import RunCode, RunInstructions
 from haltwise.engine.options import Options
 from haltwise.states.agent import Agent, AgentTool, State
@@ -75,13 +76,12 @@ class Subject:
 
     Attributes:
         known: By name of a tool whose code runs: the records that the code can reach.
+        once: The ids of the functions that must not succeed twice for one prompt.
         listed: Each list of examples that the user gave, by the strategy that stands for it.
     """
 
     def __init__(self, target: Agent[Any] | Graph | Swarm, options: SubjectOptions) -> None:
-        known = sorted(SubjectOptions.__optional_keys__)
-        for name in options.keys() - set(known):
-            raise UsageError(f"There is no option {name!r} here. {suggest(name, known)}")
+        require_known("The testing kit", options, SubjectOptions.__optional_keys__)
         if not isinstance(target, Agent | Graph | Swarm):
             raise UsageError(f"The target is an agent, graph or swarm, not {target!r}.")
         if options.get("context") is not None and options.get("context_factory"):
@@ -102,7 +102,7 @@ class Subject:
         invariants = as_tuple("invariants", options.get("invariants", ()))
         self.invariants = [Callback.of(each, "An invariant", pure=True) for each in invariants]
         self._real = self._functions("real", options.get("real", ()))
-        self._once = self._functions("once", options.get("once", ()))
+        self.once = self._functions("once", options.get("once", ()))
         self.listed: dict[Strategy, Sequence[Any]] = {}
         self._results = self._by_part("results", options.get("results", {}))
         self._arguments = self._by_part("arguments", options.get("arguments", {}))
@@ -169,9 +169,6 @@ class Subject:
     def can_deny(self, guardrail: Guardrail) -> bool:
         """`check` counts on a guardrail whose code shows that it never denies."""
         return self._once_for(guardrail, lambda: can_deny([guardrail]))
-
-    def is_once(self, fn: object) -> bool:
-        return id(fn) in self._once
 
     def given_results(self, part: object) -> Strategy | None:
         given = self._results.get(id(part))
