@@ -168,10 +168,9 @@ class World:
         """Take a new run along `way`, and then to its end."""
         dice = self._dice
         stored, goes_on = (60, 65) if self._subject.is_about_threads else (20, 35)
-        if not self._cooperative:
-            for mode, percent in zip(MODES, (stored, 12, 35, 5), strict=True):
-                if dice.chance(percent):
-                    simulation.perform(Step(RUN, mode))
+        for mode, percent in zip(MODES, (stored, 12, 35, 5), strict=True):
+            if self._upset(percent):
+                simulation.perform(Step(RUN, mode))
         for step in way:
             if step.does != "is streamed":  # It leads the same way, and costs a second run.
                 simulation.perform(step)
@@ -190,6 +189,10 @@ class World:
             else:
                 return
 
+    def _upset(self, percent: int) -> bool:
+        """A chance of something that never happens in a cooperative world."""
+        return not self._cooperative and self._dice.chance(percent)
+
     def _prompt(self) -> Step:
         subject = self._subject
         if subject.keywords and self._dice.chance(40):
@@ -199,12 +202,11 @@ class World:
     def _next(self, simulation: Simulation) -> Step:
         dice, effects, asks = self._dice, list(simulation.under_way), simulation.run.interrupts
         # A call that is cut off must keep its claims, so that happens more often.
-        claiming = not self._cooperative and any(map(_has_claims, effects))
-        if dice.chance(self._trouble // 5 + 6 * claiming):
+        if self._upset(self._trouble // 5 + 6 * any(map(_has_claims, effects))):
             return Step(RUN, "is cancelled")
-        if simulation.can_crash and not self._cooperative and dice.chance(8):
+        if simulation.can_crash and self._upset(8):
             return Step(RUN, "crashes")
-        if simulation.is_paused and not self._cooperative and dice.chance(10):
+        if simulation.is_paused and self._upset(10):
             return Step(RUN, "is superseded")
         if asks and (not simulation.run.running or dice.chance(10)):
             return _placed(self._decide(ask := dice.one_of(asks), simulation), ask, asks)
@@ -262,7 +264,7 @@ class World:
         strategy = subject.given_results(effect.callback.fn)
         if strategy is None and (guardrail or isinstance(effect, RunHook)):
             denies = isinstance(effect, RunGuardrail) and subject.can_deny(effect.guardrail)
-            if denies and not self._cooperative and dice.chance(20):
+            if denies and self._upset(20):
                 return Step(who, "denies")
             return Step(who, "allows" if guardrail else "returns")
         if strategy is None:
@@ -284,15 +286,11 @@ class World:
 
     def _decide(self, ask: Interrupt, simulation: Simulation) -> Step:
         dice, subject, who = self._dice, self._subject, name_in_script(ask)
-        if not self._cooperative and dice.chance(25):
+        if self._upset(25):
             return Step(who, "is rejected")
-        if (
-            not self._cooperative
-            and simulation.is_paused
-            and dice.chance(50 if ask.by_user else 15)
-        ):
+        if simulation.is_paused and self._upset(50 if ask.by_user else 15):
             return self._drawn(who, "is confirmed", subject.values.text, str)
-        if not self._cooperative and ask.kind == "approval" and dice.chance(25):
+        if ask.kind == "approval" and self._upset(25):
             return Step(who, "is approved", self._correction(simulation.agent_at(ask.path), who))
         part, kind = simulation.asked_of(ask)
         strategy = subject.given_results(part)
