@@ -29,14 +29,8 @@ class Refusal(Exception):
 
 
 def code_of(error: Exception) -> str:
-    match error:
-        case GuardrailStop():
-            return "blocked"
-        case LimitError():
-            return "limit"
-        case ModelError():
-            return "model"
-    return "failed"
+    codes = {GuardrailStop: "blocked", LimitError: "limit", ModelError: "model"}
+    return next((code for kind, code in codes.items() if isinstance(error, kind)), "failed")
 
 
 def run_error(code: str) -> RunErrorEvent:
