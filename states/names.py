@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -22,6 +23,11 @@ def require_distinct(where: str, what: str, names: Iterable[str]) -> None:
         if name in seen:
             raise UsageError(f"{where} has two {what} named {name!r}. Rename one.").at(name)
         seen.add(name)
+
+
+def composed(text: str) -> str:
+    """An accent is the same whether it is one character with its letter or follows it."""
+    return unicodedata.normalize("NFC", text)
 
 
 def as_tuple(what: str, given: Sequence[T], kind: type = object) -> tuple[T, ...]:

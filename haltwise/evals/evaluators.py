@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import reprlib
-import unicodedata
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ from haltwise.providers.llm import LLM
 from haltwise.states.agent import Agent
 from haltwise.states.contents import all_tools
 from haltwise.states.definition import Definition
-from haltwise.states.names import suggest
+from haltwise.states.names import composed, suggest
 from haltwise.states.policy.catalog import Catalog
 from haltwise.states.tool import ToolLike, tool_name
 
@@ -87,11 +86,11 @@ def not_said(*texts: str) -> Evaluator:
 def path(*states: str) -> Evaluator:
     """The run went through exactly these states, nodes or members: see `Sample.path`."""
     _require_texts("path", states)
-    wanted = [*map(_composed, states)]
+    wanted = [*map(composed, states)]
     return _evaluator(
         "path",
         states,
-        lambda run: Grade([*map(_composed, run.path)] == wanted, f"took {' > '.join(run.path)}"),
+        lambda run: Grade([*map(composed, run.path)] == wanted, f"took {' > '.join(run.path)}"),
     )
 
 
@@ -236,7 +235,7 @@ def _is(tool: ToolLike | str, run: Sample, agent: str, name: str) -> bool:
 
 
 def _has(exchange: Exchange, text: str) -> bool:
-    return _composed(text.casefold()) in _composed(exchange.text.casefold())
+    return composed(text.casefold()) in composed(exchange.text.casefold())
 
 
 def _evaluator(
@@ -253,20 +252,15 @@ def _require_texts(kind: str, texts: Sequence[str]) -> None:
         raise UsageError(f"{kind} takes one or more strings that are not empty, not {texts!r}.")
 
 
-def _composed(text: str) -> str:
-    """An accent is the same whether it is one character with its letter or follows it."""
-    return unicodedata.normalize("NFC", text)
-
-
 def _comparable(value: Any) -> Any:
     return _normalised(json.loads(text_of([value], repr))[0])
 
 
 def _normalised(plain: Any) -> Any:
     if isinstance(plain, dict):
-        return {_composed(key): _normalised(each) for key, each in plain.items()}
+        return {composed(key): _normalised(each) for key, each in plain.items()}
     if isinstance(plain, list):
         return [_normalised(each) for each in plain]
     if isinstance(plain, bool):
         return bool, plain  # To Python, True is 1.
-    return _composed(plain).strip() if isinstance(plain, str) else plain
+    return composed(plain).strip() if isinstance(plain, str) else plain

@@ -23,7 +23,7 @@ from haltwise.evals.grading import checked, graded
 from haltwise.evals.pool import Meter, Pool
 from haltwise.evals.report import EvalReport, Trial
 from haltwise.states.definition import Definition
-from haltwise.states.names import as_tuple, require_distinct
+from haltwise.states.names import as_tuple, composed, require_distinct
 
 
 async def evaluate(
@@ -90,6 +90,7 @@ class _Harness:
         options.store = MemoryCheckpointer()
         options.preflight(target, *ceilings)
         ready = []
+        spellings: dict[str, str] = {}
         for number, case in enumerate(cases, 1):
             name = case.name or str(number)
             try:
@@ -101,8 +102,9 @@ class _Harness:
                 expect = checked([*as_evaluators(case.expect), *shared], target, self.pool)
             except UsageError as error:
                 raise UsageError(f"The case {name!r}: {error}") from None
-            ready.append(replace(case, name=name, expect=expect))
-        require_distinct("The eval", "cases", (case.name for case in ready))
+            group = spellings.setdefault(composed(str(case.group)), case.group)
+            ready.append(replace(case, name=name, group=group, expect=expect))
+        require_distinct("The eval", "cases", (composed(str(case.name)) for case in ready))
         return ready
 
     async def work(self, trials: list[Trial], untried: Iterator[int]) -> None:

@@ -14,7 +14,7 @@ from haltwise.evals.case import Case, Evaluator
 from haltwise.providers.llm import LLM
 from haltwise.spec.slips import lookalike
 from haltwise.states.agent import Agent
-from haltwise.states.names import require_distinct, suggest
+from haltwise.states.names import composed, require_distinct, suggest
 
 _AS_GIVEN = ("prompt", "messages", "max_messages", "name", "group", "context", "data")
 _LISTS = ("contains", "said", "not_said", "path", "called", "not_called", "ends")
@@ -47,7 +47,7 @@ def load_cases(
         try:
             fields = json.loads(line, object_pairs_hook=_object)
             case = _case(fields, len(cases) + 1, judge_llm, user_llm)
-            if cases.setdefault(case.name, case) is not case:
+            if cases.setdefault(composed(case.name), case) is not case:
                 raise UsageError(f"An earlier case is named {case.name!r} too. Rename one.")
         except json.JSONDecodeError as error:
             raise UsageError(f"{file}:{number}:{error.colno}: {_cause(error)}") from None

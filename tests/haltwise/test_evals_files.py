@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from haltwise import Agent, UsageError
-from haltwise.evals import evaluate, load_cases
+from haltwise.evals import Case, contains, evaluate, load_cases
 from haltwise.testing import ScriptedLLM, call
 from tests.engine.kit import always, tool
 
@@ -88,6 +88,29 @@ def test_a_mistake_is_reported_with_its_line(line, message, tmp_path):
     file = tmp_path / "cases.jsonl"
     file.write_bytes(b'\xef\xbb\xbf{"prompt": "a", "name": "first"}\r\n\r\n' + line)
     with pytest.raises(UsageError, match=f"cases.jsonl:3{message}"):
+        load_cases(file)
+
+
+def test_spellings_that_differ_only_in_normalisation_are_one_group():
+    decomposed = unicodedata.normalize("NFD", "été")
+    cases = [
+        Case("Hi", [contains("yes")], group=decomposed),
+        Case("Hi", [contains("no")], group="été"),
+        Case("Hi", [contains("yes")], group="ete"),
+    ]
+    report = asyncio.run(evaluate(Agent("a", llm=always("yes")), cases))
+    rates = {group: (rate.passed, rate.runs) for group, rate in report.groups.items()}
+    assert rates == {decomposed: (1, 2), "ete": (1, 1)}
+    assert [each.case.group for each in report.trials] == [decomposed, decomposed, "ete"]
+
+
+def test_spellings_that_differ_only_in_normalisation_are_one_name(tmp_path):
+    names = ["Zoë", unicodedata.normalize("NFD", "Zoë")]
+    with pytest.raises(UsageError, match="two cases named 'Zoë'"):
+        asyncio.run(evaluate(Agent("a", llm=always("yes")), [Case("Hi", name=n) for n in names]))
+    file = tmp_path / "cases.jsonl"
+    file.write_text("".join(f'{{"prompt": "Hi", "name": "{n}"}}\n' for n in names), "utf-8")
+    with pytest.raises(UsageError, match=":2: An earlier case is named"):
         load_cases(file)
 
 
