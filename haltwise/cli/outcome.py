@@ -45,8 +45,8 @@ def _output_json(value: Any) -> Any:
     """With its images and documents written out, and not just named."""
     try:
         return json.loads(text_of([value], repr))[0]
-    except ValueError:  # It holds itself.
-        return repr(value)
+    except ValueError:  # It holds itself, or an int with more digits than Python will read.
+        return wording.output(value)
 
 
 def show(terminal: Terminal, result: RunResult[Any], *, seen: str | None, quiet: bool) -> None:

@@ -396,6 +396,8 @@ def test_chat_on_a_terminal_goes_on_after_a_failure_and_ctrl_c_keeps_a_pause(cli
             {"url": None, "data": "AAAA", "media_type": "image/png", "name": None},
         ),
         ("(lambda made: made.append(made) or made)([])", "[[...]]"),
+        pytest.param("10**5000", "1" + "0" * 5000, id="long-int"),
+        pytest.param("{'n': [-(10**5000)]}", '{"n":[-1' + "0" * 5000 + "]}", id="long-int-inside"),
     ],
 )
 def test_any_output_can_be_given_as_json(cli, value, expected):
