@@ -7,9 +7,14 @@ from typing import Literal
 
 from haltwise.engine.checkpointer import Checkpointer
 from haltwise.engine.core.conversations import require_fits
-from haltwise.engine.deploy.placing import place_thread
+from haltwise.engine.core.step import Core
+from haltwise.engine.deploy.placing import place_thread, require_claims
+from haltwise.engine.forks import ForkLog
+from haltwise.engine.journal.entries import Entry
+from haltwise.engine.journal.records import reading
 from haltwise.engine.journal.thread import ENDED, Thread
 from haltwise.engine.options import Options
+from haltwise.engine.policy.record import Record
 from haltwise.engine.run import Run
 from haltwise.states.definition import Definition
 from haltwise.states.errors import CheckpointError
@@ -41,20 +46,42 @@ async def forecasts(target: Definition, store: Checkpointer, options: Options) -
             continue
         try:
             thread = Thread(await store.records(info.thread_id))
-            if thread.prompts and thread.prompts[-1].target == target.name:
-                found.append(_forecast(target, thread, info.thread_id, options))
+            if _owner(thread) == target.name:
+                of_forks = await _calls_of_forks(store, info.thread_id, thread)
+                found.append(_forecast(target, thread, info.thread_id, options, of_forks))
         except CheckpointError as error:
             found.append(Forecast(info.thread_id, "refused", str(error)))
     return found
 
 
-def _forecast(target: Definition, thread: Thread, thread_id: str, options: Options) -> Forecast:
-    if thread.prompts[-1].status not in ENDED and not thread.unheard:
+def _owner(thread: Thread) -> str | None:
+    """The name of its target. A fork that copied no prompts has it only in an outline."""
+    if thread.prompts:
+        return thread.prompts[-1].target
+    with reading():
+        return thread.forked_under["machines"][0]["name"] if thread.forked_under else None
+
+
+async def _calls_of_forks(store: Checkpointer, thread_id: str, thread: Thread) -> list[Entry]:
+    """Those that its next prompt would learn of from the log that it shares with them."""
+    if not thread.fork:
+        return []
+    core = Core("", None, True, thread.carry().doubts, {}, Record(thread))
+    await ForkLog(store, thread_id, thread.fork, core).read()
+    return core.record.added
+
+
+def _forecast(
+    target: Definition, thread: Thread, thread_id: str, options: Options, of_forks: list[Entry]
+) -> Forecast:
+    if thread.prompts and thread.prompts[-1].status not in ENDED and not thread.unheard:
         Run.restore(target, options, thread, True, thread_id)
+    if thread.forked_under:
+        require_claims(target, thread.forked_under, lambda: of_forks)
     if not thread.has_other_outline(outline(target)):
         return Forecast(thread_id, "stays")
     carry = thread.carry()
-    note, _, walks = place_thread(target, thread, carry, options, thread_id)
+    note, _, walks = place_thread(target, thread, carry, options, thread_id, of_forks)
     require_fits(target, carry.placed(note))
     states, agent, moves = {}, None, []
     for walk in walks:

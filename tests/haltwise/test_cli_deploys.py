@@ -64,3 +64,34 @@ def test_a_paused_prompt_that_could_not_be_resumed_is_listed(cli):
     ran = cli("threads", "check", "changed.py")
     assert (ran.code, ran.out.split()[:2]) == (1, ["waiting", "refused"])
     assert "abandon" in ran.out
+
+
+UNCLAIMED = SHOP.replace("requires_approval=True", "idempotent=True")
+CLAIMED = SHOP.replace("requires_approval=True", 'once_per="amount"')
+UNREADABLE = CLAIMED.replace('"amount"', '"order"').replace(
+    "amount: int", "amount: int, order: str"
+)
+
+
+@pytest.mark.parametrize("copied", ["0", "1"])
+@pytest.mark.parametrize("first", [UNCLAIMED, CLAIMED], ids=["key-added-later", "key-from-start"])
+def test_a_fork_is_listed_if_the_claims_of_another_would_be_lost(cli, first, copied):
+    cli.write("first.py", first)
+    cli.write("claimed.py", CLAIMED)
+    cli.write("unreadable.py", UNREADABLE)
+    assert cli("run", "first.py", "hello", "--thread", "payer").code == 0
+    assert cli("run", "claimed.py", "pay", "--thread", "payer").code == 0
+    assert cli("threads", "fork", "payer", "--to", "fork", "--prompts", copied).code == 0
+    assert cli("threads", "delete", "payer").code == 0
+    fitting = cli("threads", "check", "claimed.py", "--json")
+    assert (fitting.code, fitting.json) == (0, {"checked": 1, "threads": []})
+    assert cli("threads", "check", "claimed.py:helper", "--json").json["checked"] == 0
+
+    before = cli("threads", "--json").json
+    ran = cli("threads", "check", "unreadable.py", "--json")
+    assert cli("threads", "--json").json == before
+    [fork] = ran.json["threads"]
+    assert (ran.code, fork["thread_id"], fork["outcome"]) == (1, "fork", "refused")
+    assert "pay(amount=5) holds claims" in fork["why"]
+    refused = cli("run", "unreadable.py", "hello", "--thread", "fork")
+    assert (refused.code, fork["why"] in refused.err) == (7, True)
