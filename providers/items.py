@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import mimetypes
 import re
 from dataclasses import dataclass, field, replace
 from os import PathLike
@@ -47,6 +46,8 @@ class _Media:
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], media_type: str | None = None) -> Self:
+        import mimetypes
+
         file = Path(path)
         media_type = media_type or mimetypes.guess_type(file.name)[0]
         if media_type is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
@@ -251,7 +250,10 @@ class Plan:
                     continue
                 if tool_name(name) in self.tools:
                     source.require_fits(self.tools[tool_name(name)])
-                elif close := get_close_matches(name, self.tools.keys() - {tool.name}, 1, 0.85):
+                    continue
+                from difflib import get_close_matches
+
+                if close := get_close_matches(name, self.tools.keys() - {tool.name}, 1, 0.85):
                     raise UsageError(
                         f"{self._where}, the tool {tool.name!r}: {source!r} names no tool of this "
                         f"agent. Did you mean {close[0]!r}? Give another agent's tool as itself."

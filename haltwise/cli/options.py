@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -13,12 +14,13 @@ import click
 
 from haltwise.budgets.config import DEFAULT_MAX_TURNS, Account, BudgetConfig
 from haltwise.budgets.errors import UsageError
-from haltwise.cli.store import DB_VARIABLE, DEFAULT_DB
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 
 Decorator = Callable[[Any], Any]
 
+DEFAULT_DB = os.path.join(".haltwise", "threads.db")
+DB_VARIABLE = "HALTWISE_DB"
 _ACCOUNT = r"(.+)=(?:([0-9]*\.?[0-9]+)usd|([0-9]{1,30})tokens)(?:/(hour|day|month))?"
 
 

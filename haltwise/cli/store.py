@@ -11,6 +11,7 @@ from pathlib import Path
 
 from haltwise.budgets.errors import UsageError
 from haltwise.budgets.escapes import printable
+from haltwise.cli.options import DB_VARIABLE, DEFAULT_DB
 from haltwise.engine.checkpointer import Checkpointer
 from haltwise.engine.journal.thread import ENDED, StoredPrompt, Thread
 from haltwise.engine.stores.postgres import PostgresCheckpointer
@@ -19,8 +20,6 @@ from haltwise.engine.stores.sqlite import SQLiteCheckpointer
 from haltwise.states.errors import CheckpointError
 from haltwise.states.names import suggest
 
-DEFAULT_DB = os.path.join(".haltwise", "threads.db")
-DB_VARIABLE = "HALTWISE_DB"
 _SUGGESTIONS = 1000
 """How many of the latest threads a mistyped id is compared with."""
 

@@ -14,11 +14,9 @@ from haltwise.budgets.errors import describe
 from haltwise.budgets.escapes import printable
 from haltwise.cli import options, wording
 from haltwise.cli.command import command
-from haltwise.cli.deploying import forecasts
 from haltwise.cli.exits import Exit
 from haltwise.cli.finding import list_threads, prune
 from haltwise.cli.store import last_open_prompt, open_store, read_thread, require_threads
-from haltwise.cli.target import Target
 from haltwise.cli.terminal import Channel, Terminal
 from haltwise.engine.items import MessageItem, RunItem, ToolResultItem
 from haltwise.engine.journal.codec import dump_error
@@ -103,6 +101,9 @@ def check(
 
     It changes nothing, and runs no model or tool. The exit code is 1 if any would be refused.
     """
+    from haltwise.cli.deploying import forecasts  # Late, as no other command here needs the core.
+    from haltwise.cli.target import Target
+
     loaded, store = Target.load(target), open_store(db)
     given = Options.of(loaded.context(context), llm=loaded.model(llm), _store=store)
     found = asyncio.run(forecasts(loaded.definition, store, given))
