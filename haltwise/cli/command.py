@@ -14,7 +14,6 @@ import click
 from haltwise.budgets.errors import HaltwiseError
 from haltwise.cli.exits import Exit, exit_for
 from haltwise.cli.terminal import Terminal
-from haltwise.spec.code import explain, users_line
 
 
 class Command(click.Command):
@@ -37,8 +36,6 @@ class Command(click.Command):
         except (click.ClickException, BrokenPipeError):
             raise
         except (Exception, SystemExit) as error:
-            if isinstance(error, SystemExit) and not users_line(error):
-                raise
             code = _report(terminal, error, ctx.params["as_json"])
         ctx.exit(code)
 
@@ -53,8 +50,12 @@ def show_traceback(terminal: Terminal, error: BaseException, *, always: bool = F
 
 
 def _report(terminal: Terminal, error: BaseException, as_json: bool) -> Exit:
+    from haltwise.spec.code import explain, users_line  # Late, as it brings the checker's rules.
+
     if users_line(error):
         message, code = explain(error), Exit.FAILED if isinstance(error, SystemExit) else Exit.USAGE
+    elif isinstance(error, SystemExit):
+        raise error
     elif isinstance(error, HaltwiseError):
         message, code = str(error), exit_for(error)
     elif isinstance(error, UnicodeError):
