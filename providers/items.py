@@ -13,16 +13,13 @@ from haltwise.budgets.errors import UsageError
 from haltwise.budgets.frozen import quick_init
 from haltwise.providers.errors import unsendable
 
-_TEXT_TYPES = re.compile(r"text/|application/(json|xml)(;|$)")
-_DATA_URL = re.compile(r"data:([^;,]+);base64,")
-
 
 @dataclass(frozen=True, slots=True)
 class Text:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class _Media:
     url: str | None = None
     data: str | None = field(default=None, repr=False)
@@ -148,7 +145,9 @@ def plain_text(part: Part) -> str | None:
     """The text of a `Text` or of an inline text document, which few services take as a file."""
     if isinstance(part, Text):
         return part.text
-    if part.data is None or not _TEXT_TYPES.match(part.media_type or ""):
+    if part.data is None or not re.match(
+        r"text/|application/(json|xml)(;|$)", part.media_type or ""
+    ):
         return None
     try:
         return base64.b64decode(part.data).decode(errors="replace")
@@ -160,6 +159,6 @@ def as_sent(part: Part) -> str | Media:
     """Text as a string, and a data URL, which Anthropic rejects, inline."""
     if isinstance(part, Text):
         return part.text
-    if part.url and (held := _DATA_URL.match(part.url)):
+    if part.url and (held := re.match(r"data:([^;,]+);base64,", part.url)):
         part = replace(part, url=None, media_type=held[1], data=part.url[held.end() :])
     return part if (text := plain_text(part)) is None else text

@@ -24,7 +24,7 @@ from haltwise.providers.phrases import PHRASES, Phrases
 Stop = Literal["end", "tool_calls", "length", "refusal"]
 Ceiling = Literal["token_budget", "cost_budget"]
 
-_ABOUT_THE_CAP = re.compile(r"(?i)max\w*[ _]?(\w+ )?tokens|request too large")
+_ABOUT_THE_CAP = r"(?i)max\w*[ _]?(\w+ )?tokens|request too large"
 
 user_code: ContextVar[Any] = ContextVar("haltwise.user_code", default=None)
 """Set by a driver while a tool, node or guardrail runs: how a nested run finds its parent."""
@@ -221,7 +221,7 @@ class Adapter(LLM):
             try:
                 response = await self._ask(replace(request, max_output_tokens=cap), on_delta)
             except LLMError as error:
-                too_high = error.kind == "context_overflow" or _ABOUT_THE_CAP.search(str(error))
+                too_high = error.kind == "context_overflow" or re.search(_ABOUT_THE_CAP, str(error))
                 if error.billed or error.usage or not too_high or cap <= DEFAULT_OUTPUT_CAP:
                     raise
                 limit = cap = 1 << ((cap - 1).bit_length() - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
@@ -23,7 +23,7 @@ class Server(NamedTuple):
     direct: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Endpoint:
     """An address at a server, and the keys for it.
 
@@ -34,7 +34,7 @@ class Endpoint:
     """
 
     vendor: Vendor
-    url: str = field(repr=False)
+    url: str
     server: Server
     key_env: tuple[str, ...]
     needs_key: bool

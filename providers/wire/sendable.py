@@ -13,8 +13,6 @@ from pydantic_core import from_json
 from haltwise.providers.items import Document, Media, Part, ToolCall, as_sent
 from haltwise.providers.wire.values import Json
 
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
-
 
 def parsed_arguments(call: ToolCall) -> Json:
     """Servers reject a history with broken arguments, so those go back as an empty object."""
@@ -37,7 +35,7 @@ def function(call: ToolCall) -> Json:
 @lru_cache(maxsize=1024)
 def name(given: str) -> str:
     """A name that every provider takes. A model may call a tool by any name, such as "a.b"."""
-    return _NOT_IN_A_NAME.sub("_", given)[:64] or "_"
+    return re.sub(r"[^A-Za-z0-9_-]", "_", given)[:64] or "_"
 
 
 def identifier(given: str, accepted: re.Pattern[str]) -> str:

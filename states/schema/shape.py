@@ -40,7 +40,7 @@ class Mistaken(Invalid):
     """The error for JSON that is valid only because the keys that make it malformed are ignored."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Shape:
     """A schema to send, and how to read the JSON text that comes back.
 
