@@ -6,19 +6,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from rich import progress
 
+from haltwise import evals
 from haltwise.cli import options
 from haltwise.cli.command import command
 from haltwise.cli.exits import Exit
 from haltwise.cli.target import Target
 from haltwise.cli.terminal import Channel, Terminal
 from haltwise.engine.interrupts import Approve, Decision, Interrupt, Reject
-
-if TYPE_CHECKING:
-    from haltwise.evals import Trial
 
 
 @command("eval")
@@ -65,8 +64,6 @@ def evaluate(
 
     The budgets are for the whole set, and --max-turns is for each message.
     """
-    from haltwise import evals
-
     loaded = Target.load(target)
     found = evals.load_cases(cases, judge_llm=loaded.model(judge), user_llm=loaded.model(user))
     settings = options.take_limits(flags, loaded.definition)
@@ -74,7 +71,7 @@ def evaluate(
     settings |= {"context": loaded.context(context), "answer": _approve if yes else None}
     is_named = if_paused not in ("raise", "reject")
     settings["if_paused"] = loaded.lookup(if_paused) if is_named else if_paused
-    ended: list[Trial] = []
+    ended: list[evals.Trial] = []
     try:
         with _progress(terminal.err, len(found) * repeats, ended) as on_trial:
             report = asyncio.run(
@@ -101,23 +98,21 @@ def _approve(asked: Interrupt) -> Decision | None:
 
 
 @contextmanager
-def _progress(channel: Channel, total: int, ended: list[Trial]) -> Iterator[Callable[..., None]]:
+def _progress(err: Channel, total: int, ended: list[evals.Trial]) -> Iterator[Callable[..., None]]:
     """Gives the function that adds a trial to `ended`. Only a terminal gets the bar."""
-    from rich import progress
-
     outcomes: Counter[str] = Counter()
     bar = progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.description}"),
-        console=channel.console,
+        console=err.console,
         transient=True,
-        disable=not channel.stream.isatty(),
+        disable=not err.stream.isatty(),
     )
     task = bar.add_task("", total=total)
 
-    def advance(trial: Trial) -> None:
+    def advance(trial: evals.Trial) -> None:
         ended.append(trial)
         outcomes[trial.outcome] += 1
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items())
