@@ -44,3 +44,16 @@ def test_an_agent_and_the_runner_load_no_checker_diagram_store_or_adapter():
     unused = ("states.check", "states.diagram", "engine.stores", "providers.wire")
     assert "haltwise.engine.runner" in loaded
     assert not [name for name in loaded if name.removeprefix("haltwise.").startswith(unused)]
+
+
+@pytest.mark.parametrize(
+    ("command", "needed", "unused"),
+    [
+        ("check", "cli.checking", ("engine.core", "engine.journal", "engine.stores")),
+        ("threads", "cli.threads", ("engine.run", "engine.deploy", "spec", "states.check")),
+    ],
+)
+def test_a_command_loads_only_its_part_of_the_library(command, needed, unused):
+    loaded = loaded_by(f"sys.argv[1:] = [{command!r}, '--help']; import haltwise.__main__")
+    assert f"haltwise.{needed}" in loaded
+    assert not [name for name in loaded if name.removeprefix("haltwise.").startswith(unused)]
