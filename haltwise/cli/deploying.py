@@ -5,12 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from haltwise.engine.checkpointer import Checkpointer
 from haltwise.engine.core.conversations import require_fits
 from haltwise.engine.core.step import Core
 from haltwise.engine.deploy.placing import place_thread, require_claims
 from haltwise.engine.forks import ForkLog
-from haltwise.engine.journal.entries import Entry
 from haltwise.engine.journal.records import reading
 from haltwise.engine.journal.thread import ENDED, Thread
 from haltwise.engine.options import Options
@@ -38,17 +36,16 @@ class Forecast:
     agent: str | None = None
 
 
-async def forecasts(target: Definition, store: Checkpointer, options: Options) -> list[Forecast]:
+async def forecasts(target: Definition, options: Options) -> list[Forecast]:
     """One for each thread of `target`, and for each that is too damaged to tell whose it is."""
     found = []
-    for info in await store.threads():
+    for info in await options.store.threads():
         if info.target not in (target.name, None):
             continue
         try:
-            thread = Thread(await store.records(info.thread_id))
+            thread = Thread(await options.store.records(info.thread_id))
             if _owner(thread) == target.name:
-                of_forks = await _calls_of_forks(store, info.thread_id, thread)
-                found.append(_forecast(target, thread, info.thread_id, options, of_forks))
+                found.append(await _forecast(target, thread, info.thread_id, options))
         except CheckpointError as error:
             found.append(Forecast(info.thread_id, "refused", str(error)))
     return found
@@ -62,26 +59,21 @@ def _owner(thread: Thread) -> str | None:
         return thread.forked_under["machines"][0]["name"] if thread.forked_under else None
 
 
-async def _calls_of_forks(store: Checkpointer, thread_id: str, thread: Thread) -> list[Entry]:
-    """Those that its next prompt would learn of from the log that it shares with them."""
-    if not thread.fork:
-        return []
-    core = Core("", None, True, thread.carry().doubts, {}, Record(thread))
-    await ForkLog(store, thread_id, thread.fork, core).read()
-    return core.record.added
-
-
-def _forecast(
-    target: Definition, thread: Thread, thread_id: str, options: Options, of_forks: list[Entry]
+async def _forecast(
+    target: Definition, thread: Thread, thread_id: str, options: Options
 ) -> Forecast:
+    record = Record(thread)
+    if thread.fork:  # The log adds the calls of the other forks to the record.
+        core = Core("", None, True, thread.carry().doubts, {}, record)
+        await ForkLog(options.store, thread_id, thread.fork, core).read()
     if thread.prompts and thread.prompts[-1].status not in ENDED and not thread.unheard:
         Run.restore(target, options, thread, True, thread_id)
     if thread.forked_under:
-        require_claims(target, thread.forked_under, lambda: of_forks)
+        require_claims(target, thread.forked_under, lambda: record.added)
     if not thread.has_other_outline(outline(target)):
         return Forecast(thread_id, "stays")
     carry = thread.carry()
-    note, _, walks = place_thread(target, thread, carry, options, thread_id, of_forks)
+    note, _, walks = place_thread(target, thread, carry, options, thread_id, record.added)
     require_fits(target, carry.placed(note))
     states, agent, moves = {}, None, []
     for walk in walks:

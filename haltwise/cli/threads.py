@@ -104,9 +104,9 @@ def check(
     from haltwise.cli.deploying import forecasts  # Late, as no other command here needs the core.
     from haltwise.cli.target import Target
 
-    loaded, store = Target.load(target), open_store(db)
-    given = Options.of(loaded.context(context), llm=loaded.model(llm), _store=store)
-    found = asyncio.run(forecasts(loaded.definition, store, given))
+    loaded = Target.load(target)
+    given = Options.of(loaded.context(context), llm=loaded.model(llm), _store=open_store(db))
+    found = asyncio.run(forecasts(loaded.definition, given))
     changed = [each for each in found if each.outcome != "stays"]
     tally = Counter(each.outcome for each in found)
     if as_json:
