@@ -334,11 +334,11 @@ class Driver:
             work = perform(effect, Parent(effect, self, self.thread), None, task)
         elif isinstance(effect, CallModel):
             on_delta = OnDelta(partial(self._on_delta, effect)) if effect.stream else None
-            work = perform(effect, None, on_delta, task)
+            work = perform(effect, None, on_delta)
         else:
             work = self._sleep(effect)
         if effect.timeout:
-            work = within(work, scope, self._clock() + effect.timeout)
+            work = within(work, scope, self._clock() + effect.timeout, effect.gated)
         return self._watched(effect, work) if self.observers else work
 
     async def _watched(self, effect: Effect, work: Awaitable[Outcome]) -> Outcome:

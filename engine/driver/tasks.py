@@ -43,16 +43,19 @@ def detach(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
 
 @types.coroutine
 def within(
-    work: Coroutine[Any, Any, T], scope: anyio.CancelScope, deadline: float
+    work: Coroutine[Any, Any, T], scope: anyio.CancelScope, deadline: float, at_once: bool
 ) -> Generator[Any, Any, T]:
-    """Await `work`, with `deadline` on `scope` from its first wait until it ends.
+    """Await `work`, with `deadline` on `scope` until it ends.
 
-    Work that never waits cannot be cancelled, so it needs no timer. Most guardrails are such.
+    Unless `at_once`, the deadline is set only at the first wait. Most guardrails never wait, and
+    so need no timer. A tool may read its deadline, to pass it on.
     """
-    is_timed = False
     try:
+        if at_once:
+            scope.deadline = deadline
         waits_for = work.send(None)
-        scope.deadline, is_timed = deadline, True
+        if not at_once:
+            scope.deadline = deadline
         while True:
             try:
                 resume, given = work.send, (yield waits_for)
@@ -62,5 +65,5 @@ def within(
     except StopIteration as ended:
         return cast(T, ended.value)
     finally:
-        if is_timed and not scope.cancel_called:
+        if scope.deadline == deadline and not scope.cancel_called:
             scope.deadline = math.inf

@@ -2,6 +2,7 @@
 
 import functools
 
+import anyio
 import pytest
 
 from haltwise import (
@@ -199,6 +200,17 @@ async def test_a_timeout_of_an_idempotent_tool_is_a_plain_failure(go):
     look = tool("look", after=None, timeout=2, max_retries=3, idempotent=True)
     result = await go(agent(call(look), call(look), "Sorry.", tools=[look]))
     assert (result.status, statuses(result), go.seconds) == ("completed", ["failed"] * 2, 4)
+
+
+async def test_a_tool_can_read_its_deadline_before_it_has_waited(go):
+    left = []
+
+    @function_tool(timeout=30)
+    async def look():
+        left.append(anyio.current_effective_deadline() - anyio.current_time())
+
+    await go(Agent("a", llm=ScriptedLLM([call(look), "Done."]), tools=[look]))
+    assert left == [pytest.approx(30, abs=5)]
 
 
 async def test_a_tools_timeout_does_not_reach_the_steps_after_it(go):
