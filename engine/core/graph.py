@@ -30,7 +30,6 @@ from haltwise.engine.events import NodeEndEvent, NodeStartEvent
 from haltwise.engine.items import RunItem
 from haltwise.engine.journal.carry import FRESH, Carry
 from haltwise.engine.journal.codec import plain_copy
-from haltwise.engine.journal.entries import node_name
 from haltwise.engine.policy.words import typed_text
 from haltwise.engine.resolver import ENDS_THE_TREE
 from haltwise.providers.items import Message
@@ -44,10 +43,14 @@ from haltwise.states.table import Edge
 
 
 class NodeHost(Machine):
-    """A machine whose children are nodes. In a `Map`, the record knows them by `item_name`."""
+    """A machine whose children are nodes."""
 
     nodes: Mapping[str, Node]
-    item_name = ""
+    _map_name = ""
+
+    def name_on_record(self, child: str) -> str:
+        """The items of a `Map` go by the name of the `Map`."""
+        return self._map_name or child
 
     def start_node(self, name: str, node: Node, value: Any, then: Callable[[Any], None]) -> None:
         if node.mapper:
@@ -276,9 +279,10 @@ class FanMachine(NodeHost):
 
     kind, agent = "fan", None
 
-    def __init__(self, parent: Frame, label: str, fan: Fan, value: Any) -> None:
-        super().__init__(parent, label, FAN.positions["fan_out"], Counts())
+    def __init__(self, host: NodeHost, label: str, fan: Fan, value: Any) -> None:
+        super().__init__(host, label, FAN.positions["fan_out"], Counts())
         self._fan, self.nodes, self._input = fan, fan.nodes, value
+        self._map_name = host.name_on_record(label) if isinstance(fan, Map) else ""
         self._unstarted: Iterator[tuple[str, Node, Any]] = iter(())
         self._outputs: list[Any] = []
         self._made: dict[int, Sequence[RunItem]] = {}
@@ -300,7 +304,7 @@ class FanMachine(NodeHost):
             problem = f"was given {len(given)} items, more than max_items={fan.max_items}"
             self.fail(NodeError(f"The Map {name} {problem}. None was started.", node=name))
         else:
-            self._outputs, self.item_name = [None] * len(given), node_name(self.path)
+            self._outputs = [None] * len(given)
             self._unstarted = zip(map(str, count()), repeat(fan.node), given)
         self._fill()
 
@@ -310,7 +314,7 @@ class FanMachine(NodeHost):
             self._placeless.discard(child)
             for resume in waiting:
                 self.core.soon.append((child, operator.call, resume))
-        for name, node, value in islice(self._unstarted, self._room()):
+        for name, node, value in islice(self._unstarted, min(self._room(), len(self._outputs))):
             self.start_node(name, node, value, self._joined)
         if not (self.live or self.stopping):
             outputs, named = self._outputs, not isinstance(self._fan, Map)

@@ -17,7 +17,7 @@ from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Cut, Effect, Outcome, Returned, RunNode
 from haltwise.engine.interrupts import Answer, Interrupt
 from haltwise.engine.journal.codec import Json, plain_copy
-from haltwise.engine.journal.entries import Entry
+from haltwise.engine.journal.entries import Entry, node_name
 from haltwise.states.errors import NodeError
 from haltwise.states.nodes import HumanInput, Node
 
@@ -82,7 +82,7 @@ class FunctionRun(Call):
         super().ask_about_repeat()
 
     def _put_on_record(self) -> None:
-        name = self.machine.item_name or self.name
+        name = self.machine.name_on_record(self.name)
         self.put_on_record(Entry(name, None, self.path, self._input, self.episode.owner))
 
     def _was_refused_by_old_version(self) -> bool:
@@ -99,6 +99,8 @@ class FunctionRun(Call):
             else:
                 guarded = self._node.mapper or self.machine.mapped
                 fields["given"] = {"value": (plain_copy if guarded else readable)(self._input)}
+        if fields and (name := self.machine.name_on_record(self.name)) != node_name(self.path):
+            fields["node"] = name
         return fields
 
     def cut_off(self, how: Cut) -> None:

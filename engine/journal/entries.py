@@ -275,7 +275,7 @@ class _Prompt:
     def _add(self, at: str, key: str, name: str, path: Path, given: Stored) -> Entry:
         owner = next((f"{self._run_id}-{p}" for p in self._private[::-1] if at.startswith(p)), "")
         if given.text is None:
-            entry = Entry(node_name(path), None, path, given, owner)
+            entry = Entry(name, None, path, given, owner)
         else:
             entry = Entry(name, self._calls.agents.get(path, ""), path, given, owner)
         entry.start(key)
@@ -288,13 +288,13 @@ class _Prompt:
 
     def _began(self, begin: Begin) -> None:
         call = self._calls.open[begin.id]
-        earlier = self._get(call.key)
+        name, earlier = begin.name, self._get(call.key)
         if call.arguments is not None:
             given = Stored(text=self._unmarked.arguments.get(begin.id, call.arguments))
         elif earlier and earlier.agent is not None:  # A human repeats it, and no reply holds it.
             given = earlier.given
         elif begin.name == begin.path[-1]:
-            given = Stored(self._input_of(begin))
+            name, given = begin.node or node_name(begin.path), Stored(self._input_of(begin))
         else:
             return  # A hook.
         if begin.again and earlier:
@@ -303,7 +303,7 @@ class _Prompt:
             self._by_key.pop(f"{self._run_id}-{self._unmarked.repeats[begin.id]}", None)
         if earlier and earlier.status not in ("running", None):
             self._repeats.add(call.key)
-        entry = self._open[begin.id] = self._add(begin.id, call.key, begin.name, begin.path, given)
+        entry = self._open[begin.id] = self._add(begin.id, call.key, name, begin.path, given)
         entry.share(begin.shared or (earlier.shared if earlier else ()))
 
     def _input_of(self, begin: Begin) -> Json | None:

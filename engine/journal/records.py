@@ -19,7 +19,7 @@ from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.content import messages_of
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Suspended
-from haltwise.engine.events import ToolDeniedEvent
+from haltwise.engine.events import ToolDeniedEvent, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json, load_error, load_value
 from haltwise.engine.journal.outcomes import NoVerdict, Stored, load_interrupt, read_outcome
@@ -45,6 +45,7 @@ class Begin:
         shared: The name and values of each key that it shares with other tools.
         checks: For a tool's guardrail: the place of that call in its reply.
         again: It has the key of a call that finished, and is on record beside that.
+        node: A node's name on the record, where a name of digits makes its path misleading.
     """
 
     id: str
@@ -57,6 +58,7 @@ class Begin:
     shared: Sequence[Sequence[Any]] = ()
     checks: int | None = None
     again: bool = False
+    node: str | None = None
 
 
 @dataclass(slots=True)
@@ -98,6 +100,10 @@ class StoredMove(NamedTuple):
     to: str
     guard: str | None
     row: int | None
+
+    def as_event(self, at: float) -> TransitionEvent:
+        path, machine, source, event, to, guard, row = self
+        return TransitionEvent(path, machine, source, event, to, at, guard, row)
 
 
 @dataclass(slots=True)
@@ -212,7 +218,7 @@ def _begin(data: Json, shared: Shared) -> Begin:
         return Begin(data["id"], path, name, _load_charge(data, path, name))
     get = data.get
     noted = get("input"), get("key"), get("given"), get("shared", ()), get("checks")
-    return Begin(data["id"], path, name, None, *noted, "again" in data)
+    return Begin(data["id"], path, name, None, *noted, "again" in data, get("node"))
 
 
 def _step(data: Json, shared: Shared) -> Step:
@@ -327,7 +333,8 @@ class Shared:
     def load_move(self, stored: Any) -> StoredMove:
         move = self.load(stored)
         if type(move) is not StoredMove:
-            self._values[self._numbers[move]] = move = StoredMove(*move)
+            move = StoredMove(*move)
+            self._values[self._numbers[move]] = move
         return move
 
 

@@ -101,7 +101,7 @@ class StoredPrompt(Standing):
     @property
     def transitions(self) -> list[TransitionEvent]:
         steps = (each for each in self.read() if isinstance(each, Step))
-        return [TransitionEvent(*m[:5], step.at, *m[5:]) for step in steps for m in step.moves]
+        return [move.as_event(step.at) for step in steps for move in step.moves]
 
     @property
     def ledger(self) -> list[LedgerEntry]:

@@ -262,7 +262,7 @@ async def test_a_map_over_no_items_gives_an_empty_list_once(go):
     assert (result.status, after) == ("completed", [[]])
 
 
-@pytest.mark.parametrize(("at_once", "seconds"), [(16, 3), (2, 3), (1, 6)])
+@pytest.mark.parametrize(("at_once", "seconds"), [(10**20, 3), (16, 3), (2, 3), (1, 6)])
 async def test_a_map_keeps_the_order_of_its_items_within_its_concurrency(go, at_once, seconds):
     async def wait(n):
         return await act(n, n)

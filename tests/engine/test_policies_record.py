@@ -18,8 +18,12 @@ from haltwise import (
     Answer,
     Approve,
     LLMResponse,
+    Map,
+    MemoryCheckpointer,
+    Parallel,
     Reject,
     Run,
+    RunContext,
     Runner,
     Verdict,
     argument_of,
@@ -28,6 +32,7 @@ from haltwise import (
 )
 from haltwise.engine.effects import CallModel, Cut, Raised, Returned, RunTool
 from haltwise.testing import ScriptedLLM, call
+from tests.engine.kit import chain
 from tests.engine.stores import holding
 from tests.engine.test_policies import ANN, Desk, both_ways, listing, look, pay, statuses, verify
 
@@ -205,3 +210,26 @@ def test_a_new_policy_knows_which_calls_of_a_released_reply_were_made(status):
     reply = [pay(each, amount=0) for each in "ABC"] + [pay("X", amount=4), pay("busy", amount=3)]
     result = Runner.run(agent, "More.", llm=ScriptedLLM([reply, "Done."]), **saved)
     assert statuses(result) == ["denied"] * 4 + ["ok"]
+
+
+def report(_):
+    return "Done."
+
+
+@pytest.mark.parametrize(
+    ("years", "each_prompt"),
+    [
+        (Parallel({"2024": report, "2025": lambda _: 0}), 1),
+        (chain(**{"2024": report}), 1),
+        (Parallel({"2024": Map(report, max_items=2), "2025": lambda _: 0}), 2),
+    ],
+    ids=["branch", "node", "map"],
+)
+def test_a_node_named_by_digits_is_on_record_under_that_name(years, each_prompt):
+    def count(ctx: RunContext, _):
+        return [len(ctx.calls(report)), len(ctx.calls("2024"))]
+
+    graph, store = chain(years=years, count=count), MemoryCheckpointer()
+    for calls in (each_prompt, 2 * each_prompt):
+        result = Runner.run_graph(graph, [1, 2], checkpointer=store, thread_id="t")
+        assert result.final_output == [calls, calls]
