@@ -99,7 +99,7 @@ class Scope:
         *("parent", "owner", "chain", "budget", "max_turns", "timeout", "deadline"),
         *("accounts", "account_names", "priced", "capped", "timed", "counts_calls"),
         *("counts_repeats", "_most_turns", "_most_calls", "_cost_limit", "_repeats"),
-        *("charges", "turns", "tool_calls", "tokens", "cost", "_sent", "_cached", "_reasoning"),
+        *("charges", "turns", "tool_calls", "tokens", "cost", "_inputs", "_cached", "_reasoning"),
         *("_estimates", "_unpriced", "_held_tokens", "_held_cost", "_in_flight"),
     )
     _repeats: dict[Hashable, dict[int, int]]
@@ -116,7 +116,7 @@ class Scope:
         self.parent = parent
         self.owner = owner
         self.turns = self.tool_calls = self.tokens = self.cost = 0
-        self._sent = self._cached = self._reasoning = self._estimates = 0
+        self._inputs = self._cached = self._reasoning = self._estimates = 0
         self._held_tokens = self._held_cost = self._in_flight = 0
         self._unpriced, self._most_calls = False, math.inf
         self._cost_limit: int | None = None
@@ -262,7 +262,7 @@ class Scope:
                 break
             scope.charges.append(charge)
             scope.tokens += used.input_tokens + used.output_tokens
-            scope._sent += used.input_tokens
+            scope._inputs += used.input_tokens
             if cost is None:
                 scope._unpriced = True
             else:
@@ -276,8 +276,10 @@ class Scope:
         """The outermost ceiling whose guarantee this bill has broken."""
         more_tokens = billed.tokens > reserved.tokens
         more_cost = (billed.cost or 0) > (reserved.cost or 0)
+        if not (more_tokens or more_cost):
+            return None
         found = None
-        for depth, scope in enumerate(self.chain) if more_tokens or more_cost else ():
+        for depth, scope in enumerate(self.chain):
             for each in scope.budget.accounts:
                 if (more_tokens and each.tokens is not None) or (
                     more_cost and each.cost is not None
@@ -328,20 +330,19 @@ def _passes(amount: float, limit: float | None) -> bool:
 
 
 def usage_of(scopes: Iterable[Scope]) -> Usage:
-    turns = requests = tool_calls = tokens = sent = cached = reasoning = cost = estimates = 0
+    turns = requests = tool_calls = tokens = inputs = cached = reasoning = cost = estimates = 0
     unpriced = False
     for scope in scopes:
         turns += scope.turns
         requests += len(scope.charges)
         tool_calls += scope.tool_calls
         tokens += scope.tokens
-        sent += scope._sent
+        inputs += scope._inputs
         cached += scope._cached
         reasoning += scope._reasoning
         cost += scope.cost
         estimates += scope._estimates
         unpriced |= scope._unpriced
-    dollars, estimated = None if unpriced else to_dollars(cost), estimates > 0
-    return Usage(
-        turns, requests, tool_calls, sent, tokens - sent, cached, dollars, estimated, reasoning
-    )
+    dollars = None if unpriced else to_dollars(cost)
+    counts = turns, requests, tool_calls, inputs, tokens - inputs, cached
+    return Usage(*counts, dollars, estimates > 0, reasoning)

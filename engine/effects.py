@@ -25,7 +25,7 @@ from haltwise.states.guardrail import Guardrail
 from haltwise.states.tool import Tool
 
 
-@dataclass
+@dataclass(slots=True)
 class Returned:
     """An `LLMResponse`, a function's result, None for a `Wait`, or a human's decision."""
 

@@ -66,6 +66,9 @@ class Journal:
         stored: The records that the prompt has already, if it is being resumed.
         preface: Lines to store ahead of its next records.
 
+    Args:
+        shared: One that has been through `read` with `stored`, so that its numbers go on.
+
     Attributes:
         taken: How many of `records` have been handed to the store.
         expected: In a replay: the step in hand.

@@ -211,10 +211,10 @@ def _read_arguments(tool: Any, given: Stored) -> Mapping[str, Any]:
     return {**tool.defaults, **renamed}
 
 
-def as_renamed(written: Mapping[str, Any], required: Mapping[str, bool]) -> Mapping[str, Any]:
+def as_renamed(written: Mapping[str, Any], parameters: Mapping[str, bool]) -> Mapping[str, Any]:
     """A call's arguments. If one name is gone and one is missing, a deploy has renamed it."""
-    gone = written.keys() - required
-    missing = {name for name in required if required[name]} - written.keys()
+    gone = written.keys() - parameters
+    missing = {name for name, is_required in parameters.items() if is_required} - written.keys()
     if len(gone) == len(missing) == 1:
         return {(k if k not in gone else min(missing)): v for k, v in written.items()}
     return written
