@@ -97,7 +97,7 @@ class Batch:
                 if name not in self._asked.handoffs:
                     self._unavailable(at)
             elif (stage.moving and self._settle_doubt(call)) or (
-                (tool.policy or machine.core.recalls_detour) and self._waits(tool, call)
+                (tool.policy or machine.core.replays_unusual) and self._waits(tool, call)
             ):
                 return
             else:

@@ -62,7 +62,7 @@ class ModelStep(Reserving):
     def send(self, _: object = None) -> None:
         machine = self._machine
         stage, core = machine.stage, machine.core
-        prepares = stage.prepares or core.recalls_detour
+        prepares = stage.prepares or core.replays_unusual
         if machine.stopping or (prepares and machine.prepares(self.send)):
             return
         if timeout := stage.config.timeout:

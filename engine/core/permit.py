@@ -80,7 +80,7 @@ class Permit(Call):
 
     def start(self) -> None:
         tool, core, entry = self.tool, self.core, self._new_entry(self.arguments)
-        if not (tool.policy or core.recalls_detour):
+        if not (tool.policy or core.replays_unusual):
             self.put_on_record(entry)
             if core.journal or core.doubts or tool.guards.input or tool.requires_approval:
                 self._screen()
@@ -102,7 +102,7 @@ class Permit(Call):
 
     def _ruling(self, entry: Entry) -> Ruling | None:
         """By today's policy. A replay goes by the journal, whatever the policy has become."""
-        if not (self.tool.policy or self.core.recalls_detour):
+        if not (self.tool.policy or self.core.replays_unusual):
             return None
         found = self.core.decide(f"policy {self.call.id}", partial(self._rule, entry), rare=True)
         return Ruling(*found) if found else None
@@ -127,7 +127,7 @@ class Permit(Call):
     def enter_afresh(self) -> None:
         """After a pause or a crash, the record and the policy itself may have changed."""
         unmatched = not (self.repeats or self._heir_of or self.began)
-        minds = unmatched and (self.core.doubts or self.core.recalls_detour)
+        minds = unmatched and (self.core.doubts or self.core.replays_unusual)
         if minds and not self.takes_up_doubt(f"late doubt {self.call.id}"):
             return
         ruling = self._ruling(self.entry) if self.entry else None
@@ -174,7 +174,7 @@ class Permit(Call):
             else:
                 self._deny_by(Ruling("once_per", used, "used"))
 
-        asks = self.tool.policy or self.core.recalls_detour
+        asks = self.tool.policy or self.core.replays_unusual
         if asks and (keys := self.core.decide(f"keys {self.call.id}", self._store_keys, rare=True)):
             if self.repeats or self.would_repeat():
                 self.note_keys_used()
@@ -197,7 +197,7 @@ class Permit(Call):
 
     def finish(self) -> None:
         """A call that had no effect first gives them back."""
-        if self.came_to is None and self.entry and (self.tool.policy or self.core.recalls_detour):
+        if self.came_to is None and self.entry and (self.tool.policy or self.core.replays_unusual):
             label = f"unused {self.call.id}"
             if keys := self.core.decide(label, self._unused_store_keys, rare=True):
                 store_keys.give_back(self, keys, super().finish)
@@ -276,7 +276,7 @@ class Permit(Call):
         elif self.needs > self.approved_by:
             asking = ask(self, self.interrupt("approval"), self._decided, Any)
             asking.vet, asking.written = partial(require_valid, self.tool), self._bare
-        elif self._resumed or raised or self.approved_by or self.core.recalls_detour:
+        elif self._resumed or raised or self.approved_by or self.core.replays_unusual:
             self.enter_afresh()
         else:
             self.enter()

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from haltwise.engine.core.episode import Episode
     from haltwise.engine.core.frame import Frame
 
-_DETOURS = ("policy ", "keys ", "unused ", "waits ", "claimed ", "late doubt ", "prepare ")
-"""The decisions, by the start of their labels, that a plain call or request never makes."""
+_USUAL = ("requires_approval of ", "quote")
+"""The decisions, by the start of their labels, that some runs make at every turn."""
 
 
 class Core:
@@ -43,8 +43,8 @@ class Core:
         forks: If the thread has any: the log that it shares with them.
         retrying: The prompt had failed on a model error, and has been taken back to before that.
         is_reachable: The user's code has had a `RunContext`, which it may use after the run.
-        recalls_detour: The step that is being replayed has one of `_DETOURS`. The replay must
-            follow it, though today's definition may give no reason to look for it.
+        replays_unusual: The step that is being replayed has a decision that is not `_USUAL`, such
+            as a policy's. The replay must follow it, though today's definition may have no policy.
         to_cancel: Effects that the driver must cancel. It empties this list.
         stepped: The nested runs that have taken a step. The driver empties this too.
     """
@@ -65,7 +65,7 @@ class Core:
     ) -> None:
         self._run_id, self.journal, self.durable = run_id, journal, durable
         self.doubts, self.asked, self.record = dict(doubts), asked, record
-        self.now, self.replaying, self.recalls_detour = 0.0, False, False
+        self.now, self.replaying, self.replays_unusual = 0.0, False, False
         self.to_cancel: list[Effect] = []
         self.stepped: dict[Any, None] = {}
         self.soon: list[tuple[Frame, Callable[[Any], None], Any]] = []
@@ -83,7 +83,7 @@ class Core:
         assert self.journal
         labels = self.journal.expect(step)
         self.replaying = step is not None
-        self.recalls_detour = bool(labels) and any(each.startswith(_DETOURS) for each in labels)
+        self.replays_unusual = bool(labels) and not all(each.startswith(_USUAL) for each in labels)
 
     # Steps.
 

@@ -233,3 +233,15 @@ def test_a_node_named_by_digits_is_on_record_under_that_name(years, each_prompt)
     for calls in (each_prompt, 2 * each_prompt):
         result = Runner.run_graph(graph, [1, 2], checkpointer=store, thread_id="t")
         assert result.final_output == [calls, calls]
+
+
+def test_a_denial_stands_in_a_replay_though_the_policy_has_been_removed():
+    @function_tool(requires_approval=True)
+    def close() -> str:
+        return "closed"
+
+    before, after = Desk(close, once_per="order_id"), Desk(close)
+    before._run([pay("A"), pay("A"), call(close)], "Go.", before.thread)
+    after.thread, after.result = before.thread, before.result
+    assert after.decide(Approve()) == ["ok", "denied", "ok"]
+    assert (before.paid, after.paid) == (["A"], [])
