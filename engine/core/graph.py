@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -43,14 +44,10 @@ from haltwise.states.table import Edge
 
 
 class NodeHost(Machine):
-    """A machine whose children are nodes."""
+    """A machine whose children are nodes. In a `Map`, they all go on record as `item_name`."""
 
     nodes: Mapping[str, Node]
-    _map_name = ""
-
-    def name_on_record(self, child: str) -> str:
-        """The items of a `Map` go by the name of the `Map`."""
-        return self._map_name or child
+    item_name = ""
 
     def start_node(self, name: str, node: Node, value: Any, then: Callable[[Any], None]) -> None:
         if node.mapper:
@@ -282,7 +279,8 @@ class FanMachine(NodeHost):
     def __init__(self, host: NodeHost, label: str, fan: Fan, value: Any) -> None:
         super().__init__(host, label, FAN.positions["fan_out"], Counts())
         self._fan, self.nodes, self._input = fan, fan.nodes, value
-        self._map_name = host.name_on_record(label) if isinstance(fan, Map) else ""
+        self.item_name = (host.item_name or label) if isinstance(fan, Map) else ""
+        self._places = min(fan.max_concurrency, sys.maxsize)
         self._unstarted: Iterator[tuple[str, Node, Any]] = iter(())
         self._outputs: list[Any] = []
         self._made: dict[int, Sequence[RunItem]] = {}
@@ -314,7 +312,7 @@ class FanMachine(NodeHost):
             self._placeless.discard(child)
             for resume in waiting:
                 self.core.soon.append((child, operator.call, resume))
-        for name, node, value in islice(self._unstarted, min(self._room(), len(self._outputs))):
+        for name, node, value in islice(self._unstarted, self._room()):
             self.start_node(name, node, value, self._joined)
         if not (self.live or self.stopping):
             outputs, named = self._outputs, not isinstance(self._fan, Map)
@@ -322,7 +320,7 @@ class FanMachine(NodeHost):
 
     def _room(self) -> int:
         """How many places are free."""
-        free = self._fan.max_concurrency - len(self.live) + len(self._placeless)
+        free = self._places - len(self.live) + len(self._placeless)
         return free if free > 0 and not self.stopping else 0
 
     def idle(self) -> bool:

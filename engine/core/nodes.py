@@ -82,7 +82,7 @@ class FunctionRun(Call):
         super().ask_about_repeat()
 
     def _put_on_record(self) -> None:
-        name = self.machine.name_on_record(self.name)
+        name = self.machine.item_name or self.name
         self.put_on_record(Entry(name, None, self.path, self._input, self.episode.owner))
 
     def _was_refused_by_old_version(self) -> bool:
@@ -99,8 +99,8 @@ class FunctionRun(Call):
             else:
                 guarded = self._node.mapper or self.machine.mapped
                 fields["given"] = {"value": (plain_copy if guarded else readable)(self._input)}
-        if fields and (name := self.machine.name_on_record(self.name)) != node_name(self.path):
-            fields["node"] = name
+        if fields and self.entry and self.entry.name != node_name(self.path):
+            fields["node"] = self.entry.name
         return fields
 
     def cut_off(self, how: Cut) -> None:
