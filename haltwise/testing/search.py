@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, Unpack
 
@@ -37,9 +35,6 @@ _MORE_TURNS = 5
 _SIMPLEST = 6
 _NOT_AGAIN = " It did not happen again on the same steps, so your code keeps some state."
 
-_OBJECTS_A_RUN = 30_000
-"""Few runs hold more, so that the garbage collector seldom starts in the middle of one."""
-
 
 def fuzz(
     target: Agent[Any] | Graph | Swarm,
@@ -64,10 +59,9 @@ def fuzz(
     require_count("seed", seed, 0, optional=False)
     subject = Subject(target, options)
     search = _Search(subject, runs, seed)
-    with _fewer_collections():
-        failure = search.generate(runs) if script is None else search.follow(script)
-        if failure is None and must_finish:
-            failure = search.find_loop()
+    failure = search.generate(runs) if script is None else search.follow(script)
+    if failure is None and must_finish:
+        failure = search.find_loop()
     if failure is None and must_finish and script is None:
         failure = search.find_callback_error()
     untaken = tuple(f"{each.name}: {row!r}" for each, row in search.untaken())
@@ -271,25 +265,9 @@ class _Search:
         return Failure(FINISHES, message, transcript(probe.lines), tuple(steps))
 
 
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Leave it to `_attempt` to collect each run, once that is garbage.
-
-    A run is full of cycles. If it is alive at a collection it counts as old, and old garbage
-    brings on collections of the whole heap.
-    """
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, _OBJECTS_A_RUN), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)
-
-
 def _attempt(
     subject: Subject, play: Callable[[Simulation], None]
 ) -> tuple[Simulation, Broken | None]:
-    gc.collect(0)
     simulation = Simulation(subject)
     try:
         play(simulation)

@@ -2,7 +2,6 @@
 
 import datetime
 import enum
-import gc
 import json
 import re
 import subprocess
@@ -166,18 +165,6 @@ def test_the_same_seed_gives_the_same_runs_and_another_gives_others():
     first, again, other = (fuzz(plain, runs=40, seed=seed) for seed in (1, 1, 2))
     assert first == again
     assert first.endings != other.endings
-
-
-@pytest.mark.parametrize("young", [0, 500])
-def test_the_garbage_collector_is_left_as_it_was_even_after_an_error(young):
-    usual = gc.get_threshold()
-    gc.set_threshold(young)
-    try:
-        with pytest.raises(UsageError):
-            fuzz(plain, script=[Step("nobody", "returns")])
-        assert gc.get_threshold() == (young, *usual[1:])
-    finally:
-        gc.set_threshold(*usual)
 
 
 def test_the_report_is_json_and_safe_for_a_terminal():
