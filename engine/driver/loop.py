@@ -247,7 +247,7 @@ class Driver:
         while effect:
             outcome: Outcome | None
             # One scope serves effect after effect, until one of them is cancelled or raises.
-            with anyio.CancelScope() as scope:
+            with self._backend.create_cancel_scope() as scope:
                 while effect:
                     self._running[effect] = scope
                     self._performed = count = self._performed + 1
