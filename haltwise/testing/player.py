@@ -32,7 +32,7 @@ from haltwise.states.agent import AgentTool
 from haltwise.states.check.graphs import MAKES_ROOM
 from haltwise.states.check.monitor import Path
 from haltwise.states.check.rules import Rule
-from haltwise.states.check.trace import Trace, TraceStep
+from haltwise.states.check.trace import OF_A_MODEL, Trace, TraceStep
 from haltwise.states.definition import Definition
 from haltwise.states.errors import ToolRetry
 from haltwise.states.graph import Graph
@@ -43,7 +43,6 @@ from haltwise.testing.driver import Driver
 from haltwise.testing.scripted import Reply, ScriptedLLM, call, response_of
 from haltwise.testing.twin import ITEMS, Decisions, admission, answer, entry, twin_of
 
-OF_A_MODEL = ("calls", "reply", "error")
 _DECISIONS = ("when", "until", "member")
 _PASSIVE = (*_DECISIONS, "row", "spent", "starves", "handoff", "waits")
 _ALLOW = Returned(Verdict.allow())
@@ -57,6 +56,8 @@ def reply_in(step: TraceStep, usual: Callable[[str], Mapping[str, Any]]) -> Repl
         return LLMError("The trace has this request fail.", kind="bad_request")
     if step.kind == "reply":
         return "Done."
+    if step.kind == "invalid":
+        return ""
     calls = step.calls or [("not_a_listed_tool", {})]
     return [call(name, **_nested({**usual(name), **own})) for name, own in calls]
 

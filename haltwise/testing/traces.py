@@ -20,10 +20,10 @@ from haltwise.engine.events import (
 from haltwise.engine.result import RunResult
 from haltwise.states.check.monitor import Monitor
 from haltwise.states.check.rules import Rule
-from haltwise.states.check.trace import Trace
+from haltwise.states.check.trace import OF_A_MODEL, Trace
 from haltwise.states.definition import Definition
 from haltwise.states.names import as_tuple
-from haltwise.testing.player import OF_A_MODEL, Player, as_in_target, reply_in
+from haltwise.testing.player import Player, as_in_target, reply_in
 from haltwise.testing.scripted import Reply
 from haltwise.testing.twin import counts_of
 

@@ -84,6 +84,10 @@ class Seat:
     def on(self, stage: Stage, phase: str, event: str) -> list[Edge]:
         return self.plan.table.rows[place(stage.name, phase)].get(event, [])
 
+    def can_stall(self, stage: Stage) -> bool:
+        """Whether invalid replies can keep it in `stage` for as long as the run has turns."""
+        return not any(edge.ops for edge in self.on(stage, "llm_step", "invalid"))
+
     def use(self, tool: Tool) -> Member:
         """The tool as rules know it. A swarm compiles its members again, with tools of its own."""
         agent = self.plan.agent
@@ -212,8 +216,12 @@ class AgentFlow(Flow):
             yield move
         yield seat.move(seat.at(edge.to), LINE, calls, ops=edge.ops)
         yield from stops(edge, self.end(FAILED, seat, stage), calls, path=seat.path)
+        yield seat.move(("invalid", seat, stage), 2 * LINE, TraceStep("invalid", state))
         yield seat.move(self.end(FAILED, seat, stage), LINE - 1, TraceStep("error", state))
         yield seat.move(self.end(UNFINISHED, seat, stage), 0, REST)
+
+    def invalid(self, seat: Seat, stage: Stage) -> Iterator[Move]:
+        yield from self._next_turn(seat, stage, "llm_step", "invalid")
 
     def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         yield from self._next_turn(seat, stage, "tool_exec", "results")

@@ -49,7 +49,7 @@ from haltwise.states.nodes import Node
 from haltwise.states.tool import Tool
 
 EXACT_SIZE = 4_000
-"""Beyond this many combinations of a flow's counts, only each state's `max_turns` is followed."""
+"""Beyond this many combinations of a flow's counts, only those of a state's visit are followed."""
 COARSE_SIZE = 60_000
 """Beyond this many, not even that is."""
 
@@ -287,8 +287,7 @@ class _Bounder:
         if all(each == ZERO for each in used.values()):
             return ZERO
         counts = self._counts(flow)
-        # After one of these, the model can stay in its state for as long as the run has turns.
-        endless = frozenset(move for move in used if move.turn and not move.turn[1].max_turns)
+        endless = frozenset(m for m in used if m.turn and m.to[1].can_stall(m.turn[1]))
         if TURNS_LEFT not in env:
             counts -= {TURNS_LEFT}
         sizes: dict[frozenset[Var], float] = {counts: EXACT_SIZE}

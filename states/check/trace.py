@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from haltwise.budgets.escapes import printable
 
+OF_A_MODEL = ("calls", "reply", "invalid", "error")
+"""The kinds of step that end a request."""
+
 # fmt: off
 _WORDING = {
     "prompt":  "the thread gets its next prompt",
     "calls":   "the model calls {value}",
     "reply":   "the model replies",
+    "invalid": "the model gives an invalid reply",
     "error":   "the model's request fails",
     "tool":    "{name} {value}",
     "starts":  "{value} starts",
@@ -44,7 +48,8 @@ class TraceStep(NamedTuple):
 
     kind                    name                  value
     calls                   the state             the names called; none for an unlisted tool
-    reply, error, spent     the state
+    reply, invalid, error   the state
+    spent                   the state
     tool                    the tool              "ok", "failed", "retry", "rejected", "blocked",
                                                   "denied" (it did not start) or "withheld"
     starts                  the tool or function whose start breaks the rule
@@ -81,7 +86,7 @@ class TraceStep(NamedTuple):
         else:
             value = _VALUES.get(self.value, self.value)
         text = _WORDING.get(self.kind, self.kind).format(name=self.name, value=value)
-        state = f" [{self.name}]" if self.name and self.kind in ("calls", "reply", "error") else ""
+        state = f" [{self.name}]" if self.name and self.kind in OF_A_MODEL else ""
         return f"{'/'.join(self.path)}{state}: {text}"
 
 

@@ -1,0 +1,72 @@
+"""A counter that is added as docs/architecture.md says is enforced and checked."""
+
+from itertools import product
+
+import pytest
+
+from haltwise import EXHAUSTED, BudgetExceeded, Row, Runner, State, check
+from haltwise.states import run_table
+from haltwise.states.counters import Var, use
+from haltwise.testing import ScriptedLLM, call
+from haltwise.testing.traces import replay
+from tests.states.check_samples import agent
+
+TURNS = 6
+
+
+def over():
+    return BudgetExceeded("It has been counted twice.", budget="new")
+
+
+@pytest.fixture
+def count(monkeypatch):
+    """Let these events happen twice in each visit to the state "first"."""
+
+    def add(events, error):
+        usual, op = run_table.counted, use(Var("new", None, "visit"), 2, error=error)
+
+        def counted(name, stage, edge):
+            new = (op,) * (stage.name == "first" and edge.event in events)
+            return (*usual(name, stage, edge), *new)
+
+        monkeypatch.setattr(run_table, "counted", counted)
+
+    return add
+
+
+def desk(max_turns):
+    states = [State("first", can_reply=False, max_turns=max_turns), State("last", max_turns=1)]
+    return agent(states=states, table=[Row("first", EXHAUSTED, "last")] if max_turns else [])
+
+
+def most_turns(target):
+    runs = (
+        Runner.run(target, "go", llm=ScriptedLLM(replies), max_turns=TURNS, raise_on_error=False)
+        for replies in product(["", call("unlisted")], repeat=TURNS)
+    )
+    return max(run.usage.turns for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("events", "error", "max_turns", "turns"),
+    [
+        (("invalid", "calls"), over, None, 3),
+        (("invalid", "results"), over, None, 3),
+        (("invalid", "results"), None, 50, 4),
+        (("invalid",), over, None, TURNS),
+        (("calls",), over, None, TURNS),
+        (("calls",), over, 4, 5),
+    ],
+)
+def test_the_bound_is_that_of_the_longest_run(count, events, error, max_turns, turns):
+    count(events, error)
+    target = desk(max_turns)
+    assert most_turns(target) == check(target, max_turns=TURNS).bound.turns == turns
+
+
+def test_a_row_that_only_invalid_replies_reach_has_a_trace_that_replays(count):
+    count(("invalid",), None)
+    target = desk(50)
+    (finding,) = (each for each in check(target).findings if each.subject == "last")
+    assert str(finding.trace).count("the model gives an invalid reply") == 3
+    assert replay(target, finding.trace).results[0].state == "last"
