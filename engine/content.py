@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from typing import Any
 
 from haltwise.budgets.errors import UsageError
@@ -25,6 +26,14 @@ def text_of(value: Any, fallback: Fallback | None = None) -> str:
         for place, each in form.media.items()
     ]
     return _text(filled(form.data, written) if written else form.data)
+
+
+def written_out(value: Any) -> Any:
+    """Its JSON form, with images and documents in full and not just named.
+
+    May raise `ValueError`.
+    """
+    return json.loads(text_of([value], repr))[0]
 
 
 def readable(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from haltwise.budgets import display
@@ -12,7 +11,7 @@ from haltwise.cli import wording
 from haltwise.cli.command import show_traceback
 from haltwise.cli.exits import Exit, exit_for
 from haltwise.cli.terminal import Terminal
-from haltwise.engine.content import text_of
+from haltwise.engine.content import written_out
 from haltwise.engine.journal.codec import dump_error
 from haltwise.engine.result import RunResult
 from haltwise.spec.code import users_line
@@ -42,9 +41,8 @@ def to_json(result: RunResult[Any]) -> dict[str, Any]:
 
 
 def _output_json(value: Any) -> Any:
-    """With its images and documents written out, and not just named."""
     try:
-        return json.loads(text_of([value], repr))[0]
+        return written_out(value)
     except ValueError:  # It holds itself, or an int with more digits than Python will read.
         return wording.output(value)
 

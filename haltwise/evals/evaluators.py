@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +11,7 @@ from pydantic import BaseModel
 
 from haltwise.budgets.display import denial
 from haltwise.budgets.errors import RunError, UsageError
-from haltwise.engine.content import shown, text_of
+from haltwise.engine.content import shown, written_out
 from haltwise.engine.options import Options
 from haltwise.engine.resolver import RANKS
 from haltwise.engine.runner import Runner
@@ -253,7 +252,7 @@ def _require_texts(kind: str, texts: Sequence[str]) -> None:
 
 
 def _comparable(value: Any) -> Any:
-    return _normalised(json.loads(text_of([value], repr))[0])
+    return _normalised(written_out(value))
 
 
 def _normalised(plain: Any) -> Any:
