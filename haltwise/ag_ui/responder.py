@@ -208,10 +208,8 @@ class Responder:
         if self._thread.interrupts and not self._has_run:
             options["if_paused"] = service.if_paused
             if callable(service.if_paused):  # The paused prompt may go on.
-                options["if_paused"], ids = (
-                    partial(self._decide, service.if_paused),
-                    self._transcript.ids,
-                )
+                options["if_paused"] = partial(self._decide, service.if_paused)
+                ids = self._transcript.ids
         call = launch(Definition, self._target, self._prompt(), options, service.max_turns)
         try:
             await self._drive(call, ids)

@@ -84,10 +84,6 @@ class Seat:
     def on(self, stage: Stage, phase: str, event: str) -> list[Edge]:
         return self.plan.table.rows[place(stage.name, phase)].get(event, [])
 
-    def can_stall(self, stage: Stage) -> bool:
-        """Whether invalid replies can keep it in `stage` for as long as the run has turns."""
-        return not any(edge.ops for edge in self.on(stage, "llm_step", "invalid"))
-
     def use(self, tool: Tool) -> Member:
         """The tool as rules know it. A swarm compiles its members again, with tools of its own."""
         agent = self.plan.agent
@@ -424,6 +420,12 @@ class AgentFlow(Flow):
 
     def resume(self, seat: Seat, stage: Stage) -> Move:
         return self._begin(seat, seat.later(stage))
+
+
+def can_stall(at: Location) -> bool:
+    """Whether invalid replies can keep an agent at this `llm_step` while the run has turns."""
+    _, seat, stage = at
+    return not any(edge.ops for edge in seat.on(stage, "llm_step", "invalid"))
 
 
 def _admission(stage: Stage, tool: str) -> Admission:

@@ -13,7 +13,7 @@ from typing import Any
 from haltwise.budgets.config import MAX_LOST_REQUESTS
 from haltwise.budgets.money import to_atto, to_dollars
 from haltwise.states.agent import Agent, AgentTool
-from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow
+from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow, can_stall
 from haltwise.states.check.denials import asks_human, can_deny
 from haltwise.states.check.flow import (
     CALLS_LEFT,
@@ -287,7 +287,7 @@ class _Bounder:
         if all(each == ZERO for each in used.values()):
             return ZERO
         counts = self._counts(flow)
-        endless = frozenset(m for m in used if m.turn and m.to[1].can_stall(m.turn[1]))
+        endless = frozenset(move for move in used if move.turn and can_stall(move.to))
         if TURNS_LEFT not in env:
             counts -= {TURNS_LEFT}
         sizes: dict[frozenset[Var], float] = {counts: EXACT_SIZE}
