@@ -7,6 +7,7 @@ applies the same ones to every value that a variable can have.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -36,6 +37,7 @@ class Op(NamedTuple):
         counts: It spends one unit of the variable.
         cap: How often it can do so in one run, if nothing ever resets the count.
         error: What stops the run when it refuses. With none, its edge is passed over.
+        limit: How many units the variable has in each of its lifetimes.
     """
 
     var: Var
@@ -43,6 +45,7 @@ class Op(NamedTuple):
     counts: bool = False
     cap: int | None = None
     error: Callable[[], LimitError] | None = None
+    limit: float = math.inf
 
     def opposite(self) -> Op:
         """The test that this operation would refuse."""
@@ -67,7 +70,7 @@ def evaluate(ops: Iterable[Op], read: Callable[[Var], Any]) -> dict[Var, Any] | 
 def use(
     var: Var, limit: int, cap: int | None = None, error: Callable[[], LimitError] | None = None
 ) -> Op:
-    return Op(var, lambda n: (n or 0) + 1 if (n or 0) < limit else REFUSED, True, cap, error)
+    return Op(var, lambda n: (n or 0) + 1 if (n or 0) < limit else REFUSED, True, cap, error, limit)
 
 
 def require(var: Var, holds: Callable[[Any], bool]) -> Op:
@@ -119,6 +122,12 @@ class Admission(NamedTuple):
     needs: tuple[Op, ...]
     on_start: tuple[Op, ...]
     on_failure: tuple[Op, ...]
+
+    @property
+    def most_starts(self) -> float:
+        """For one prompt. A count with a shorter lifetime can start again, and so sets no limit."""
+        lasting = (op for op in self.on_start if op.var.lifetime in ("prompt", "thread"))
+        return min((op.limit for op in lasting), default=math.inf)
 
 
 def admission(tool: Any) -> Admission:

@@ -328,7 +328,7 @@ class AgentFlow(Flow):
         for name, tool in stage.tools.items():
             alone = (_ALONE,) if name in stage.moving else ()
             to: Location = ("tool", seat, stage, tool)
-            ops = (*alone, *_admission(stage, name).needs)
+            ops = (*alone, *admission_in(stage, name).needs)
             yield name, seat.move(to, LINE, TraceStep("call", name), ops=ops)
         (edge,) = seat.on(stage, "tool_exec", "transfer")
         for name, handoff in stage.handoffs.items():
@@ -342,7 +342,7 @@ class AgentFlow(Flow):
         within = (*seat.within, (seat.name, place(stage.name, "tool_exec")))
         member = seat.use(tool)
         tests = self._record.tests(member, root=self.root)
-        ops = (_CALL, *tests, *_admission(stage, name).on_start)
+        ops = (_CALL, *tests, *admission_in(stage, name).on_start)
         start = Seen("start", member.code, within)
         if isinstance(tool, AgentTool):
             flow = self._flow_of(tool.agent)
@@ -388,7 +388,7 @@ class AgentFlow(Flow):
             to: Location = ("tool_exec", seat, stage)
             ops = (*self._record.notes(code), *self.succeeded(tool)) if status == "ok" else ()
             if status == "failed":
-                ops = _admission(stage, tool.name).on_failure
+                ops = admission_in(stage, tool.name).on_failure
             if status == "blocked":
                 to = self.end(UNFINISHED, seat, stage)
             elif status == "failed" or (status in _EVENTS and tool.name in stage.moving):
@@ -428,7 +428,7 @@ def can_stall(at: Location) -> bool:
     return not any(edge.ops for edge in seat.on(stage, "llm_step", "invalid"))
 
 
-def _admission(stage: Stage, tool: str) -> Admission:
+def admission_in(stage: Stage, tool: str) -> Admission:
     return stage.limited.get(tool, _UNLIMITED)
 
 

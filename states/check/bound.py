@@ -13,7 +13,7 @@ from typing import Any
 from haltwise.budgets.config import MAX_LOST_REQUESTS
 from haltwise.budgets.money import to_atto, to_dollars
 from haltwise.states.agent import Agent, AgentTool
-from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow, can_stall
+from haltwise.states.check.agents import ANYWHERE, ASKED, OPEN, AgentFlow, admission_in, can_stall
 from haltwise.states.check.denials import asks_human, can_deny
 from haltwise.states.check.flow import (
     CALLS_LEFT,
@@ -211,17 +211,21 @@ class _Bounder:
         """Agents used as tools share the count of each tool's starts, so each is added once."""
         flows, tools = [flow], set()
         for each in flows:
-            for tool, start in self._tools(each).items():
+            for tool, (start, calls) in self._tools(each).items():
                 if tool not in tools:
                     tools.add(tool)
                     if self._only is None or start.seen[0].subject in self._only:
-                        worst.add(TOOL_CALLS, tool.max_calls or INF, _uncounted(tool))
+                        worst.add(TOOL_CALLS, calls, _uncounted(tool))
                     if start.child:
                         flows.append(start.child.flow)
 
-    def _tools(self, flow: Flow) -> dict[Tool, Move]:
-        """The tools that can start, each with a move that starts it."""
-        return {at[-1]: flow.moves(at)[0] for at in self._survey.reach(flow).named("tool")}
+    def _tools(self, flow: Flow) -> dict[Tool, tuple[Move, float]]:
+        """The tools that can start, each with a move that starts it and how often it may."""
+        found = {}
+        for at in self._survey.reach(flow).named("tool"):
+            _, _, stage, tool = at
+            found[tool] = flow.moves(at)[0], admission_in(stage, tool.name).most_starts
+        return found
 
     def _agents(self, worst: Worst, flow: AgentFlow, turns: float, queued: bool) -> None:
         reach = self._survey.reach(flow)
@@ -236,8 +240,8 @@ class _Bounder:
         own_turns = min(turns, total[TURNS])
         worst.repeat(tuple(map(min, total, scaled(own_turns, worst.turn))))
 
-        for tool, start in self._tools(flow).items():
-            self._tool(worst, tool, self._call(worst, tool, start.child, turns, queued))
+        for tool, (start, calls) in self._tools(flow).items():
+            self._tool(worst, tool, calls, self._call(worst, tool, start.child, turns, queued))
         for *_, handoff in reach.named("handoff"):
             if handoff.hook:
                 worst.add(SECONDS, INF, f"nothing times the on_handoff of {handoff.schema.name}")
@@ -269,8 +273,8 @@ class _Bounder:
                 worst.absorb(self._meter.turn(agent.name, stage))
         return (*each[:TOOL_CALLS], 0, *each[TOOL_CALLS + 1 :])
 
-    def _tool(self, worst: Worst, tool: Tool, each: Weights) -> None:
-        calls, asks, uncounted = tool.max_calls or INF, asks_human(tool), _uncounted(tool)
+    def _tool(self, worst: Worst, tool: Tool, calls: float, each: Weights) -> None:
+        asks, uncounted = asks_human(tool), _uncounted(tool)
         worst.holds_up |= asks
         worst.repeat(each, calls, uncounted)
         self._gate(worst, tool.guards.input, calls, uncounted)

@@ -4,9 +4,9 @@ from itertools import product
 
 import pytest
 
-from haltwise import EXHAUSTED, BudgetExceeded, Row, Runner, State, check
-from haltwise.states import run_table
-from haltwise.states.counters import Var, use
+from haltwise import EXHAUSTED, BudgetExceeded, Row, Runner, State, check, function_tool
+from haltwise.states import plan, run_table
+from haltwise.states.counters import Admission, Var, use
 from haltwise.testing import ScriptedLLM, call
 from haltwise.testing.traces import replay
 from tests.states.check_samples import agent
@@ -70,3 +70,20 @@ def test_a_row_that_only_invalid_replies_reach_has_a_trace_that_replays(count):
     (finding,) = (each for each in check(target).findings if each.subject == "last")
     assert str(finding.trace).count("the model gives an invalid reply") == 3
     assert replay(target, finding.trace).results[0].state == "last"
+
+
+@pytest.mark.parametrize(("lifetime", "bound"), [("prompt", 2), ("visit", None)])
+def test_a_limit_in_admission_bounds_the_calls_if_it_lasts_the_prompt(monkeypatch, lifetime, bound):
+    op = use(Var("new", None, lifetime), 2)
+    monkeypatch.setattr(plan, "admission", lambda _: Admission((op.test(),), (op,), ()))
+    starts = []
+
+    @function_tool
+    def ping() -> str:
+        starts.append(1)
+        return "pong"
+
+    target = agent(tools=[ping])
+    Runner.run(target, "go", llm=ScriptedLLM([*[call("ping")] * 4, "done"]))
+    assert len(starts) == 2
+    assert check(target).bound.tool_calls == bound
