@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -40,7 +41,8 @@ class Quote(NamedTuple):
     """What lowered the cap, refused the request or makes it wait."""
 
 
-class Charge(NamedTuple):
+@dataclass(slots=True)
+class Charge:
     """A request's tokens, and its cost in attodollars: as reserved, or as billed."""
 
     path: tuple[str, ...]

@@ -81,7 +81,6 @@ class Effect:
 
     id: str
     frame: Any
-    then: Callable[[Outcome], None]
     name = ""
     timeout: float | None = None
     gated = performed = keeps_busy = True
@@ -173,7 +172,8 @@ class RunCode(Effect):
     def __init__(
         self, name: str, callback: Callback, value: Any = None, returns: Any = Any
     ) -> None:
-        self.name, self.callback, self.value, self.returns = name, callback, value, returns
+        self.name, self.callback = name, callback
+        self.value, self.returns = value, returns
 
     def bind(self, context: Callable[[], RunContext[Any]] | None = None) -> Callable[[], Any]:
         """The call with its arguments and `RunContext` filled in, ready for another thread."""

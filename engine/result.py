@@ -26,14 +26,16 @@ from haltwise.states.pickling import survives_pickle
 from haltwise.states.table import Edge
 from haltwise.states.until import Described, Until
 
-Move = tuple[tuple[str, ...], str, Edge, float]
-"""A row taken: the machine's path, the table's name, the edge and the time."""
+Moves = list[Any]
+"""The four arguments of `transition` for each row taken, end to end.
+
+A tuple for each would be a fifth of what the garbage collector has to walk in a long run.
+"""
 
 _NAMES_A_KEY = re.compile(r"(?i)(api_?key|secret(_\w*key)?|password|token|headers)$")
 
 
-def transition(move: Move) -> TransitionEvent:
-    path, table, edge, at = move
+def transition(path: tuple[str, ...], table: str, edge: Edge, at: float) -> TransitionEvent:
     return TransitionEvent(
         path, table, edge.source, edge.event, edge.to, at, edge.guard, edge.number
     )
@@ -74,7 +76,7 @@ class RunResult(Generic[OutputT]):
     _earlier: Sequence[Standing]
     _prompt: Sequence[Message]
     _messages: Sequence[Message]
-    _moves: Sequence[Move]
+    _moves: Moves
     _charges: Sequence[Charge]
     _resume: Any = field(default=None, init=False)
     """What `Runner.aresume` needs to go on from this pause, or `aretry` from this failure."""
@@ -89,7 +91,8 @@ class RunResult(Generic[OutputT]):
     @cached_property
     def transitions(self) -> list[TransitionEvent]:
         """Each row taken. Runs that a tool's code started have theirs in their own results."""
-        return [transition(move) for move in self._moves]
+        parts = iter(self._moves)
+        return [*map(transition, parts, parts, parts, parts)]
 
     @cached_property
     def ledger(self) -> list[LedgerEntry]:
@@ -119,7 +122,7 @@ class RunResult(Generic[OutputT]):
             "_target": None,
             "_messages": list(self._messages),
             "_earlier": (),
-            "_moves": (),
+            "_moves": [],
             "_charges": (),
             "_resume": None,
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -35,8 +35,12 @@ from haltwise.states.tool import FunctionTool, Tool, ToolLike, tool_name
 from haltwise.states.walk import walk
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Stage:
+class _Caching:
+    """A base that gives a slotted class the `__dict__` which `cached_property` needs."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Stage(_Caching):
     """One state with the agent's own settings merged in. A plain agent has one, named None.
 
     Attributes:
@@ -66,11 +70,10 @@ class Stage:
     has_toolless_rows: bool
     limited: Mapping[str, Admission]
     summariser: Agent[Any] | None
-
-    fixed_instructions: str | None = field(init=False)
-    state_instructions: str = field(init=False)
-    awaited_instructions: tuple[Callback, ...] = field(init=False)
-    prepares: bool = field(init=False)
+    fixed_instructions: str | None
+    state_instructions: str
+    awaited_instructions: tuple[Callback, ...]
+    prepares: bool
 
     @cached_property
     def handoffs(self) -> Mapping[str, Handoff]:
@@ -86,20 +89,6 @@ class Stage:
         """Its tools, by their names and those that they had `formerly`."""
         former = {name: tool for tool in self.tools.values() for name in tool.former_names}
         return {**former, **self.tools}
-
-    def __post_init__(self) -> None:
-        texts = [part for part in self.instructions if isinstance(part, str)]
-        functions = [part for part in self.instructions if isinstance(part, Callback)]
-        awaited, own = (
-            tuple(each for each in functions if each.is_async),
-            self.declared.instructions,
-        )
-        vars(self).update(
-            fixed_instructions="\n\n".join(texts) if texts and not functions else None,
-            state_instructions=own if isinstance(own, str) else "",
-            awaited_instructions=awaited,
-            prepares=bool(self.summariser or awaited),
-        )
 
     @cached_property
     def schemas(self) -> tuple[Schema, ...]:
@@ -199,16 +188,22 @@ class Plan:
         if output_type is not str and id(output_type) not in self._shapes:
             self._shapes[id(output_type)] = output_shape(output_type, agent.phrases.output_tool)
         handoffs = dict.fromkeys(map(self._handoff, (*agent.handoffs, *own.handoffs)))
+        instructions = tuple(
+            text if isinstance(text, str) else Callback.of_context(text, "instructions", pure=False)
+            for text in (agent.instructions, own.instructions)
+            if text
+        )
+        texts = [part for part in instructions if isinstance(part, str)]
+        functions = [part for part in instructions if isinstance(part, Callback)]
+        awaited = tuple(each for each in functions if each.is_async)
         return Stage(
             name=state.name if state else None,
             declared=own,
-            instructions=tuple(
-                text
-                if isinstance(text, str)
-                else Callback.of_context(text, "instructions", pure=False)
-                for text in (agent.instructions, own.instructions)
-                if text
-            ),
+            instructions=instructions,
+            fixed_instructions="\n\n".join(texts) if texts and not functions else None,
+            state_instructions=own.instructions if isinstance(own.instructions, str) else "",
+            awaited_instructions=awaited,
+            prepares=bool(summariser or awaited),
             tools=tools,
             declared_handoffs=(*handoffs, *self._peers),
             llm=self._model(own.llm) or self._llm,

@@ -83,7 +83,9 @@ class Position(transitions.State):
         phase: Which of a machine's methods is its code.
     """
 
-    name: Any = None  # The library's is a property, which each trigger reads twice.
+    # The library's `name` is a property, which each trigger reads twice.
+    __slots__ = ("name", "phase", "place", "table")
+    name: Any
 
     def __init__(self, table: Table, place: str, phase: str) -> None:
         super().__init__(place)
@@ -126,12 +128,11 @@ class _Machine(transitions.Machine):
     """The library's machine, for cursors that hold their state as a `Position`."""
 
     # Properties in the library, which each trigger reads.
+    __slots__ = ("finalize_event", "prepare_event")
     has_queue: Any = False
-    prepare_event: Any = ()
-    finalize_event: Any = ()
-    get_model_state: Any = staticmethod(attrgetter("position"))
+    get_model_state: Any = attrgetter("position")
     # Each move calls this twice, with those empty lists. `is_` does nothing, and does it in C.
-    callbacks: Any = staticmethod(is_)
+    callbacks: Any = is_
 
     def set_state(self, state: Any, model: Any = None) -> None:
         model.position = state

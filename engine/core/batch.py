@@ -79,15 +79,13 @@ class Batch:
             self._committed += 1
             machine.add_result(item)
         while self._next < len(calls):
-            if self._alone or self._open >= machine.agent.max_concurrent_tools or machine.stopping:
-                return
             at, stage = self._next, machine.stage
             call = calls[at]
             name = call.name
-            tool = stage.tools.get(name) if name in self._asked.tools else None
             moving = name in stage.moving
-            if moving and self._open:
+            if machine.stopping or (self._open and (moving or self._is_full())):
                 return
+            tool = stage.tools.get(name) if name in self._asked.tools else None
             if tool and name in stage.limited and not machine.usable(name):
                 if self._open:  # One of those may yet give its use back.
                     return
@@ -111,6 +109,9 @@ class Batch:
                 machine.next_turn("results")
             else:
                 machine.begin_prompt("results")
+
+    def _is_full(self) -> bool:
+        return self._alone or self._open >= self._machine.agent.max_concurrent_tools
 
     def _dispatch(
         self,
@@ -325,9 +326,9 @@ class Batch:
             text = machine.phrases.corrected.format(arguments=run.call.arguments, result=text)
         result = ToolResult(run.call.id, text, status != "ok", media)
         value = None if output is None else run.value
-        nested, denial = tuple(run.items), run.output if status == "denied" else None
+        denial = run.output if status == "denied" else None
         return ToolResultItem(
-            machine.agent.name, run.call, status, result, value, nested, denial, run.began
+            machine.agent.name, run.call, status, result, value, run.items, denial, run.began
         )
 
     def put(self, at: int, status: ToolStatus, text: str) -> None:

@@ -59,7 +59,8 @@ class Call(OnRecord):
 
     def __init__(self, parent: Frame, label: str | None = None) -> None:
         super().__init__(parent, label)
-        self.key, self.entry, self.entries, self.came_to = "", None, 0, None
+        self.key, self.entries = "", 0
+        self.entry = self.came_to = None
         self.effect: RunCode | None = None
         self.value: Any = None
 

@@ -25,7 +25,7 @@ from haltwise.engine.journal.carry import Carry
 from haltwise.engine.options import Options
 from haltwise.engine.policy.enforcer import Enforcer
 from haltwise.engine.resolver import Cause
-from haltwise.engine.result import Move, RunResult
+from haltwise.engine.result import Moves, RunResult
 from haltwise.providers.items import Message
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
@@ -90,7 +90,7 @@ class Episode(ABC):
         self.calls: dict[str, Any] = {}
         self.relayed: dict[int, tuple[object, Any]] = {}
         self.handled: list[Cause] = []
-        self.moves: list[Move] = []
+        self.moves: Moves = []
         if host is None:
             core.root = self
 
@@ -140,7 +140,7 @@ class Episode(ABC):
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
         self._issued = number = self._issued + 1
         effect.id = name = f"{self.key}{number}"
-        effect.frame, effect.then, effect.started = frame, then, False
+        effect.frame, effect.started = frame, False
         self.pending[name] = effect
         if frame.screens:
             effect.gated, effect.secret = False, True
@@ -155,7 +155,7 @@ class Episode(ABC):
         elif isinstance(effect, Ask):
             self.asks[effect] = None
             self.askers.append(frame)
-        frame.live[effect] = None
+        frame.live[effect] = then
 
     def begin(self, effect: Effect) -> bool:
         """Note that `effect` is starting. False means that it was withdrawn and must not."""
@@ -167,15 +167,19 @@ class Episode(ABC):
                 journal.started(effect, effect.frame.begin_fields(effect))
         return True
 
-    def resolve(self, effect: Effect) -> None:
+    def resolve(self, effect: Effect) -> Callable[[Outcome], None]:
+        """It is pending no more. Gives what takes its outcome."""
+        frame: Frame = effect.frame
         del self.pending[effect.id]
-        effect.frame.live.pop(effect, None)
         if effect.keeps_busy:
             self.busy -= 1
+        elif isinstance(effect, Deadline):
+            return frame.time_out
         elif isinstance(effect, Ask):
             del self.asks[effect]
             self.answered += 1
-            self.askers.append(effect.frame)
+            self.askers.append(frame)
+        return frame.live.pop(effect)
 
     def requeue(self) -> None:
         """Make ready again whatever has not begun, as after a replay or a pause."""

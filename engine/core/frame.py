@@ -44,7 +44,7 @@ class Frame:
     """A machine or a call. It ends when it completes, or is stopping with nothing `live`.
 
     Attributes:
-        live: The effects and child frames under way.
+        live: The effects and child frames under way, each with what to call when it ends.
         stopping: 0, or SOFT (guardrails and tools under way may finish), or HARD.
         causes: The errors that are stopping it.
         sinks: Where its events go.
@@ -56,11 +56,10 @@ class Frame:
 
     # CPython keeps up to 29 attributes of an object inline, and more in a dict of 1.5 KB. So frames
     # leave on their class whatever most of them never set. One that is both there and set is slow.
-    stopping = 0
+    spawned = 0
     hosting = holds_text = screens = is_call = False
     causes: Sequence[Cause] = ()
     items: Sequence[RunItem] = ()
-    then: Callable[[Any], None] | None
     _deadline: Deadline | None = None
 
     parent: Frame | None
@@ -81,10 +80,10 @@ class Frame:
         self.scope = parent.scope
         self.sinks = parent.sinks
         self.text_sinks = parent.text_sinks
-        self.live: dict[Any, None] = {}
+        self.live: dict[Any, Callable[[Any], None]] = {}
         self.finished = self.completed = False
         self.output: Any = None
-        self.rank = self.spawned = 0
+        self.rank = self.stopping = 0
 
     # Nesting.
 
@@ -99,8 +98,7 @@ class Frame:
     def adopt(self, child: Frame, then: Callable[[Any], None]) -> None:
         """Start `child`. `then(child)` is called when it has ended."""
         self.spawned = child.rank = self.spawned + 1
-        child.then = then
-        self.live[child] = None
+        self.live[child] = then
         self.core.soon.append((child, _open, child))
         if self.stopping:
             child.stop(False)
@@ -112,9 +110,10 @@ class Frame:
         self.scope = scope = Scope(self.scope, self, self.core.now, max_turns, budget, timeout)
         if scope.deadline < math.inf:
             self._deadline = Deadline(scope.deadline)
-            self.episode.issue(
-                self, self._deadline, lambda _: self.exceed(Limit(0, scope.time_limit))
-            )
+            self.episode.issue(self, self._deadline, self.time_out)
+
+    def time_out(self, _: object) -> None:
+        self.exceed(Limit(0, self.scope.time_limit))
 
     def under_way(self) -> Iterator[Frame]:
         """This frame and those below it."""
@@ -202,7 +201,10 @@ class Frame:
         if self._deadline:
             self.core.withdraw(self._deadline)
         if parent := self.parent:
-            self.core.soon.append((parent, _reap, self))
+            self.core.soon.append((parent, parent.reap, self))
+
+    def reap(self, child: Frame) -> None:
+        self.live.pop(child)(child)
 
     def discard(self) -> None:
         """Its run has ended, and nobody has a use for it: let go of what points back at it."""
@@ -350,13 +352,6 @@ class Frame:
 def _open(child: Frame) -> None:
     if not child.stopping:
         child.start()
-
-
-def _reap(child: Frame) -> None:
-    then, child.then = child.then, None
-    assert child.parent and then
-    del child.parent.live[child]
-    then(child)
 
 
 def _nothing(_: object) -> None:

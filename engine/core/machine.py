@@ -149,9 +149,9 @@ class Machine(Guarded):
         if edge.ops:
             self.counts.apply(edge.ops)
         self.pay_for(edge, value)
-        self.episode.moves.append(move)
+        self.episode.moves.extend(move)
         if self.sinks:
-            self.emit(transition(move))
+            self.emit(transition(*move))
         if core.journal:
             core.journal.moved(*move[:3])
         try:

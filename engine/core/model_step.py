@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from haltwise.budgets.accounts import Draw
@@ -155,7 +156,7 @@ class ModelStep(Reserving):
         if not sent:
             return None
         if used is None:
-            charge = self.reservation()._replace(at=core.now, error=error)
+            charge = replace(self.reservation(), at=core.now, error=error)
         else:
             cost = 0 if used is _NOTHING else cost_of(used, self._price)
             accounts = scope.account_names

@@ -32,7 +32,8 @@ class FunctionRun(Call):
 
     def __init__(self, host: NodeHost, name: str, node: Node, value: Any) -> None:
         super().__init__(host, name)
-        self.name, self.machine, self._node, self._input = name, host, node, value
+        self.name, self.machine = name, host
+        self._node, self._input = node, value
 
     @property
     def idempotent(self) -> bool:

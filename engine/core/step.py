@@ -102,9 +102,7 @@ class Core:
         if journal := self.journal:
             journal.open("step", effect.id, self.now)
             outcome = outcome if journal.expected else journal.outcome(effect, outcome)
-        episode.resolve(effect)
-        then, effect.then = effect.then, _taken  # It often points back at the effect, in a cycle.
-        self.run(frame, then, outcome)
+        self.run(frame, episode.resolve(effect), outcome)
 
     def stop(self, frame: Frame, error: RunError | None, *, hard: bool, via: str = "") -> None:
         """Stop `frame` from outside its own steps: with an error, or else as cancelled.
@@ -122,11 +120,11 @@ class Core:
 
     def run(self, frame: Frame, method: Callable[[Any], None], value: Any) -> None:
         """One step: `method(value)`, and all that follows from it."""
-        stepped, episode, queue, journal = frame, frame.episode, self.soon, self.journal
+        stepped, episode, queue = frame, frame.episode, self.soon
         # A replay skips the steps of a run that a tool started, so they say what they spent.
         before = None
         if episode.host:
-            before, self.stepped[episode] = journal and self._spent(), None
+            before, self.stepped[episode] = self.journal and self._spent(), None
         while True:
             try:
                 method(value)
@@ -140,7 +138,7 @@ class Core:
                 if not queue:
                     break
             frame, method, value = queue.pop(0)
-        if journal:
+        if journal := self.journal:
             if before and (now := self._spent()) != before:
                 journal.note(spent=[now[0] - before[0], now[1] - before[1]])
             journal.close()
@@ -195,8 +193,9 @@ class Core:
         if effect.cancelled:
             return
         if not effect.started:
+            then = effect.frame.live[effect]
             self.withdraw(effect)
-            effect.frame.live[effect] = None  # The frame must hear of it before it winds up.
+            effect.frame.live[effect] = then  # The frame must hear of it before it winds up.
             self.soon.append((effect.frame, _skip, effect))
         elif hard or isinstance(effect, CallModel):
             effect.cancelled = True
@@ -273,10 +272,5 @@ def _is_free(taken: frozenset[str], matches: Callable[[Doubt], bool], doubt: Dou
     return doubt.key not in taken and matches(doubt)
 
 
-def _taken(outcome: Outcome) -> None:
-    raise AssertionError("An effect has one outcome.")
-
-
 def _skip(effect: Effect) -> None:
-    del effect.frame.live[effect]
-    effect.then(Cut.SKIPPED)
+    effect.frame.live.pop(effect)(Cut.SKIPPED)

@@ -16,7 +16,7 @@ from haltwise.engine.core.permit import Approver, Permit
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Cut, Effect, RunGuardrail, RunTool
 from haltwise.engine.events import ToolStartEvent
-from haltwise.engine.items import ToolStatus
+from haltwise.engine.items import RunItem, ToolStatus
 from haltwise.engine.journal.calls import UNWRITTEN
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.resolver import ENDS_THE_TREE, Cause
@@ -47,6 +47,7 @@ class ToolRun(Permit):
     """
 
     machine: AgentMachine
+    items: tuple[RunItem, ...]
     failure: Sequence[Cause] = ()
     is_corrected = False
     _place: tuple[str, str] | None = None
@@ -65,7 +66,8 @@ class ToolRun(Permit):
         if approved_by:
             self.approved_by, self.is_corrected = approved_by, True
         self.began, self.status = False, "not_run"
-        self.machine, self.at, self.call, self.tool = machine, at, call, tool
+        self.machine, self.at = machine, at
+        self.call, self.tool = call, tool
         self.name, self.arguments, self._bare = tool.name, arguments, bare
         if state := machine.stage.name:
             self._place = machine.agent.name, state

@@ -91,7 +91,8 @@ class Entry:
     shared: Sequence[Sequence[Any]] = ()
 
     def __init__(self, name: str, agent: str | None, path: Path, given: Any, owner: str) -> None:
-        self.name, self.agent, self.path, self.given, self.owner = name, agent, path, given, owner
+        self.name, self.agent, self.path = name, agent, path
+        self.given, self.owner = given, owner
         self.status: Any = "running"
         self.output: Any = None
 

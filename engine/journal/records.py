@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -204,8 +204,8 @@ def _summary(data: Json, _: Shared) -> Summary:
 
 
 def _ahead(data: Json, _: Shared) -> Charged:
-    lost = _load_charge(data, *Shared().load(data["by"]))._replace(estimated=True, error="lost")
-    return Charged(data["id"], lost, alone=True)
+    reserved = _load_charge(data, *Shared().load(data["by"]))
+    return Charged(data["id"], replace(reserved, estimated=True, error="lost"), alone=True)
 
 
 def _charged(data: Json, shared: Shared) -> Charged:
@@ -305,7 +305,7 @@ def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:
         if isinstance(record, Charged | Step):  # One that was never sent has no charge.
             unsettled.pop(record.id, None)
         elif isinstance(record, Begin) and record.reserved:
-            unsettled[record.id] = record.reserved._replace(at=at, estimated=True, error="lost")
+            unsettled[record.id] = replace(record.reserved, at=at, estimated=True, error="lost")
     return [Charged(*each) for each in unsettled.items()]
 
 
