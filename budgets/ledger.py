@@ -257,19 +257,18 @@ class Scope:
 
     def record(self, charge: Charge, below: Scope | None = None) -> None:
         """Count a charge here and above, short of `below`, which has it already."""
-        used, cost = charge.used, charge.cost
-        is_plain = not (used.cached_input_tokens or used.reasoning_tokens or charge.estimated)
+        used = charge.used
         for scope in self.chain:
             if scope is below:
                 break
             scope.charges.append(charge)
             scope.tokens += used.input_tokens + used.output_tokens
             scope._inputs += used.input_tokens
-            if cost is None:
+            if charge.cost is None:
                 scope._unpriced = True
             else:
-                scope.cost += cost
-            if not is_plain:
+                scope.cost += charge.cost
+            if used.cached_input_tokens or used.reasoning_tokens or charge.estimated:
                 scope._cached += used.cached_input_tokens
                 scope._reasoning += used.reasoning_tokens
                 scope._estimates += charge.estimated

@@ -41,12 +41,10 @@ def copied(value: Any, lazy: str = "keep", *, for_model: bool = False) -> Any:
     A value `for_model` will be read whole. So in it, a `Sequence` or `Mapping` whose items come
     from the user's own code counts as lazy too.
     """
-    if type(value) in UNCHANGING:
-        return value
-    if isinstance(value, str):  # Such as a `Prompt`.
-        return value
     if type(value) is dict and UNCHANGING.issuperset(map(type, value.values())):
         return value.copy()
+    if type(value) in UNCHANGING or isinstance(value, str):  # Such as a `Prompt`.
+        return value
     buffer = io.BytesIO()
     packer = _CopyDumper(buffer, lazy, for_model)
     try:

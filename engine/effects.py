@@ -140,6 +140,9 @@ class CallModel(Effect):
         return outcome
 
 
+_SEQUENCES = (tuple, list)
+
+
 def _flaw(response: Any) -> str | None:
     if not isinstance(response, LLMResponse):
         return f"{type(response).__name__}, not an LLMResponse"
@@ -149,7 +152,7 @@ def _flaw(response: Any) -> str | None:
         return 'an LLMResponse whose reasoning is not a string; give "" for none'
     if not isinstance(response.usage, TokenUsage) and response.usage is not None:
         return "an LLMResponse whose usage is not a TokenUsage"
-    for call in response.calls if isinstance(response.calls, (tuple, list)) else (None,):
+    for call in response.calls if isinstance(response.calls, _SEQUENCES) else (None,):
         if not (
             isinstance(call, ToolCall)
             and type(call.id) is type(call.name) is type(call.arguments) is str
@@ -208,8 +211,10 @@ class RunTool(RunCode):
     value = None
 
     def bind(self, context: Callable[[], RunContext[Any]] | None = None) -> Callable[[], Any]:
-        first = ((context or self.frame.context)(),) if self.callback.takes_ctx else ()
-        return partial(self.callback.fn, *first, **copied(self.arguments))
+        fn, arguments = self.callback.fn, copied(self.arguments)
+        if self.callback.takes_ctx:
+            fn = partial(fn, (context or self.frame.context)())
+        return lambda: fn(**arguments)
 
 
 class RunNode(RunCode):

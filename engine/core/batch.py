@@ -35,7 +35,11 @@ _EVENTS = {"ok": "returned", "failed": "failed", "rejected": "rejected", "denied
 
 
 class Batch:
-    """One reply's calls. They are dispatched in order, and enter the history in that order."""
+    """One reply's calls. They are dispatched in order, and enter the history in that order.
+
+    Attributes:
+        _due: How many the budget is charged for: those of tools that the state lists.
+    """
 
     _earlier: Sequence[ToolResultItem] = ()
     """The results of calls in doubt that a human has settled, which the model must hear too."""
@@ -43,12 +47,12 @@ class Batch:
     def __init__(self, machine: AgentMachine, calls: tuple[ToolCall, ...]) -> None:
         self._machine, self.calls = machine, calls
         self._asked = machine.stage
-        self._paid = self._next = self._committed = self._open = 0
+        self._paid = self._next = self._committed = self._open = self._due = 0
         self._alone = False
         self._last: ToolRun | None = None
         self._results: list[ToolResultItem | None] = [None] * len(calls)
-        tools = machine.stage.tools
-        self._listed = [call for call in calls if call.name in tools]
+        for call in calls:
+            self._due += call.name in self._asked.tools
 
     # The budget. All of a reply's calls are paid for at once, so it is never half carried out.
 
@@ -57,10 +61,11 @@ class Batch:
         machine = self._machine
         if machine.scope.counts_repeats:
             self._mind_repeats()
-        return machine.require(0, len(self._listed))
+        return machine.require(0, self._due)
 
     def _mind_repeats(self) -> None:
-        machine, calls = self._machine, Counter[Any](map(call_identity, self._listed))
+        listed = (call for call in self.calls if call.name in self._asked.tools)
+        machine, calls = self._machine, Counter[Any](map(call_identity, listed))
         if limit := machine.core.decide(
             "repeats", partial(machine.scope.lacks_repeats, calls), rare=True
         ):
@@ -68,7 +73,7 @@ class Batch:
             raise Refused(partial(machine.exceed, Limit(*limit), why))
 
     def pay(self) -> None:
-        self._paid = len(self._listed)
+        self._paid = self._due
         self._machine.scope.spend(0, self._paid)
 
     # Dispatch.

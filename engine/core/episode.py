@@ -139,7 +139,7 @@ class Episode(ABC):
 
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
         self._issued = number = self._issued + 1
-        effect.id = name = f"{self.key}{number}"
+        effect.id = name = self.key + str(number)
         effect.frame, effect.started = frame, False
         self.pending[name] = effect
         if frame.screens:

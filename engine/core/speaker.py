@@ -166,7 +166,7 @@ class Speaker(Machine):
 
     def add_result(self, item: ToolResultItem) -> None:
         self.dialogue.add(item.result)
-        answer = item is self._answer
+        whole = item
         if self._hidden_calls and item.call.id in self._hidden_calls:
             item = self.as_shown(item)
             if not self._hidden_calls.pop(item.call.id):
@@ -176,7 +176,7 @@ class Speaker(Machine):
             return
         self.items.append(item)
         bare = replace(item, result=ToolResult(item.call.id, ""), output=None, nested=())
-        trusted = self.outer_sinks if answer else self.text_sinks
+        trusted = self.outer_sinks if whole is self._answer else self.text_sinks
         self.emit_guarded(RunItemEvent(self.path, item), RunItemEvent(self.path, bare), trusted)
 
     def withdraw_sources_of(self, denied: AssistantMessage) -> None:
