@@ -422,9 +422,12 @@ class Run(Reporting, Generic[OutputT]):
                 effect.drop()
 
     def discard(self) -> None:
-        """Its driver is done with it."""
-        if self.machine.finished and not self.core.is_reachable:
-            self.machine.discard()
+        """Its driver is done with it. A pause that is stored goes on from the store."""
+        machine = self.machine
+        if (machine.finished or self.core.durable) and not self.core.is_reachable:
+            machine.discard()
+            for frame in () if machine.finished else [*machine.under_way()]:
+                frame.empty()
             del self.machine, self.core.root
 
     # What it has come to.

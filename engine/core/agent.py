@@ -170,7 +170,7 @@ class AgentMachine(Requester):
 
         return (
             self.core.recall("moving doubt", holds_up)
-            if stage.moving and (self.core.journal or self.core.doubts)
+            if stage.moving and (self.core.minds_rare or self.core.doubts)
             else None
         )
 
@@ -294,7 +294,7 @@ class AgentMachine(Requester):
         guarded = self.plan.guarded_tools
         if journal and (
             ((response.text or response.reasoning) and self.guarded)
-            or any(c.name in guarded for c in response.calls)
+            or (guarded and any(c.name in guarded for c in response.calls))
         ):
             journal.note(unchecked=True)
         if self.early:

@@ -162,7 +162,7 @@ class Batch:
 
         if self._open and core.decide(f"waits {call.id}", partial(self._reads, tool), rare=True):
             return True
-        if not (core.doubts or core.journal):
+        if not (core.doubts or core.minds_rare):
             return False
         return self._settle(core.recall(f"claimed {call.id}", holds_its_key))
 

@@ -127,7 +127,7 @@ class Call(OnRecord):
     # Starting.
 
     def start(self) -> None:
-        if not (self.core.journal or self.core.doubts) or self.takes_up_doubt("doubt"):
+        if not (self.core.minds_rare or self.core.doubts) or self.takes_up_doubt("doubt"):
             self.proceed()
 
     def takes_up_doubt(self, label: str) -> bool:

@@ -210,6 +210,10 @@ class Frame:
         """Its run has ended, and nobody has a use for it: let go of what points back at it."""
         self.scope.discard()
 
+    def empty(self) -> None:
+        """The same for one that has not ended, at which nearly all that it holds points back."""
+        vars(self).clear()
+
     def takes_denial(self, side: str) -> bool:
         """Whether it can go on after a `Verdict.deny`. If not, that is a trip."""
         return False

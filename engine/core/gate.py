@@ -198,11 +198,14 @@ def declared(frame: Frame, owner: Any, side: str, tool: Any = None) -> Sequence[
     journal = frame.core.journal
     if journal is None:
         return today
-    key = (owner.name, tool.name if tool else "", side)
-    usual = None if frame.episode.host else journal.guardrails.get(key)
-    if frame.episode.host and journal.expected and frame.core.asked:
+    usual = None
+    if not frame.episode.host:
+        usual = journal.guardrails.get((owner.name, tool.name if tool else "", side))
+    elif journal.expected and frame.core.asked:
         # Version 0.1 did not name a nested run's. Before a pause, each of them had begun.
         usual = [each.name for each in today if each.name in frame.episode.begun]
+    if not (today or usual or frame.core.minds_rare):
+        return today
     return chosen(frame, "guardrails", today, usual)
 
 

@@ -153,7 +153,7 @@ class Machine(Guarded):
         if self.sinks:
             self.emit(transition(*move))
         if core.journal:
-            core.journal.moved(*move[:3])
+            core.journal.moved(self.path, source.table.name, edge)
         try:
             getattr(self, self.position.phase)(edge, value)
         except CallbackError as error:

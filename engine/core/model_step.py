@@ -69,9 +69,9 @@ class ModelStep(Reserving):
         if timeout := stage.config.timeout:
             self.timeout = timeout - (self._count_seconds or 0)
         # The user's instructions may raise, so a replay must know whether they did.
-        if core.journal:
+        if core.minds_rare:
             core.decide("instructions", self._build, rare=True)
-        else:
+        elif not core.replaying:
             self._build()
         if not machine.scope.capped:
             self.issue()

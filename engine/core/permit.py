@@ -237,15 +237,16 @@ class Permit(Call):
             # The user of this chat cannot confirm what may be another user's call.
             by_user = asks == "user" and not self.episode.owner
             self.needs = max(self.needs, Approver.USER if by_user else Approver.HUMAN)
-        if self.needs or core.journal or core.doubts:
+        if self.needs or core.minds_rare or core.doubts:
             self._mind_others([self.repeats.key] if self.repeats else [])
         else:
             self.enter()
 
     def _who_must_approve(self) -> Any:
-        if predicate := self.tool.approval:
-            return self.decide(f"requires_approval of {self.name}", predicate, self._use(), _who)
-        return _who(self.tool.requires_approval)
+        predicate, label = self.tool.approval, f"requires_approval of {self.name}"
+        if predicate is None:
+            return _who(self.tool.requires_approval)
+        return self.core.decide(label, lambda: self.consult(label, predicate, self._use(), _who))
 
     def _is_of_tool(self, doubt: Doubt) -> bool:
         if doubt.arguments is None:

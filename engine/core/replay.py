@@ -42,9 +42,10 @@ def replay(episode: Episode, records: Sequence[Record]) -> None:
     billed: dict[str, TokenUsage] = {}
     try:
         for at, record in enumerate(records):
-            if isinstance(record, Step):
+            if type(record) is Step:
                 core.now = record.at
                 core.expect(record)
+                episode.ready.clear()  # Or it would keep every effect alive, and all their frames.
             try:
                 _apply(episode, record, billed)
             except Misfit as misfit:
@@ -98,15 +99,15 @@ def feed_again(episode: Episode, steps: Sequence[Step]) -> None:
 
 
 def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> None:
-    if isinstance(record, Summary):
+    if type(record) is Summary:
         return
     own = record.id.removeprefix(episode.key)
     if "." in own:
         host, name, *_ = own.split(".")
         _set_aside(episode, _call(episode, episode.key + host), name, record)
-    elif isinstance(record, Begin):
+    elif type(record) is Begin:
         episode.begin(_effect(episode, record))
-    elif isinstance(record, Charged):
+    elif type(record) is Charged:
         _charge(episode, record, billed)
     elif record.kind == "stop":
         frame: Frame = episode.machine
@@ -121,7 +122,7 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
         episode.start()
     else:
         effect = _effect(episode, record)
-        if isinstance(effect, Ask) and record.reply:
+        if record.reply and isinstance(effect, Ask):
             effect.reply = Reply(record.reply)
         outcome = _outcome(effect, record, record.withheld, billed.pop(effect.id, None))
         episode.core.step(effect, outcome, record.at)
@@ -176,13 +177,13 @@ def _call(episode: Episode, key: str) -> Call:
 def _effect(episode: Episode, record: Begin | Charged | Step) -> Effect:
     """The pending effect that a record is about, if it is still the same one."""
     effect = episode.pending.get(record.id)
-    if isinstance(effect, Ask):
-        if not isinstance(record, Step) or record.asked != effect.interrupt.id:
+    if type(effect) is Ask:
+        if type(record) is not Step or record.asked != effect.interrupt.id:
             raise Misfit(f"it would now wait for {listed([effect.interrupt])}, unlike before")
         return effect
-    if isinstance(record, Step):
+    if type(record) is Step:
         fits = record.asked is None
-    elif isinstance(record, Charged) or record.reserved:
+    elif type(record) is Charged or record.reserved:
         fits = isinstance(effect, CallModel)
     else:
         fits = effect is not None and record.name == effect.name

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.copies import copied
 from haltwise.engine.effects import (
@@ -36,7 +35,7 @@ from haltwise.providers.llm import ImpureCode, LLMResponse
 from haltwise.states.guardrail import Verdict
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Value:
     """A function's result, a prompt or an answer, which only its declared type can load."""
 
@@ -150,7 +149,10 @@ def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage 
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        return Returned(with_field(LLMResponse(WITHHELD) if withheld else found, "usage", used))
+        said = LLMResponse(WITHHELD) if withheld else found
+        return Returned(
+            LLMResponse(said.text, said.calls, used, said.stop, said.native, said.reasoning)
+        )
     if isinstance(effect, RunGuardrail):
         return Returned(
             None

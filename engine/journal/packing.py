@@ -33,8 +33,8 @@ class Packer:
         self._values: dict[str, int] = {}
         self._reasoning: dict[str, int] = {}
         self._media: dict[str, list[Any]] = {}
-        for at, record in reversed(list(enumerate(records))):
-            if record["t"] in ("begin", "charge", "summary"):
+        for at in reversed(range(len(records))):
+            if (record := records[at])["t"] in ("begin", "charge", "summary"):
                 continue
             holder = record["prompt"] if record["t"] == "start" and "prompt" in record else record
             if "item" in holder or "items" in holder:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, final
 
 from haltwise.budgets.ledger import Charge
 from haltwise.budgets.money import to_atto, to_dollars
@@ -31,8 +31,10 @@ FORMAT = 1
 
 encode = json.JSONEncoder(separators=(",", ":")).encode
 SCREENING = encode({"t": "screening"})
+_NOTHING: Mapping[str, Any] = {}
 
 
+@final
 @dataclass(slots=True)
 class Begin:
     """An effect is about to start.
@@ -61,6 +63,7 @@ class Begin:
     node: str | None = None
 
 
+@final
 @dataclass(slots=True)
 class Charged:
     """A request has been settled.
@@ -106,6 +109,7 @@ class StoredMove(NamedTuple):
         return TransitionEvent(path, machine, source, event, to, at, guard, row)
 
 
+@final
 @dataclass(slots=True)
 class Step:
     """One step of the core: a start, an effect's outcome or a stop, and what followed from it.
@@ -157,6 +161,7 @@ class Step:
         return isinstance(said, NoVerdict) or (isinstance(said, Verdict) and not said.allowed)
 
 
+@final
 @dataclass(frozen=True, slots=True)
 class Summary:
     """A pause or an ending. `Thread` reads its items.
@@ -223,11 +228,11 @@ def _begin(data: Json, shared: Shared) -> Begin:
 
 def _step(data: Json, shared: Shared) -> Step:
     moves = [*map(shared.load_move, data.get("moves", ()))]
-    decided, failed = data.get("decided", {}), data.get("failed", {})
+    decided, failed = data.get("decided", _NOTHING), data.get("failed", _NOTHING)
     step = Step(data["t"], data["id"], data["at"], read_outcome(data), moves, decided, failed)
-    for name in _RARE_FIELDS.keys() & data:
-        setattr(step, name, _RARE_FIELDS[name](data[name]))
-    if step.asked:
+    if not _RARE_NAMES.isdisjoint(data):
+        for name in _RARE_NAMES.intersection(data):
+            setattr(step, name, _RARE_FIELDS[name](data[name]))
         step.reply = reply_in(data)
     return step
 
@@ -248,6 +253,7 @@ _RARE_FIELDS: Mapping[str, Callable[[Any], Any]] = {
     "remembers": lambda every: [(tuple(path), kind) for path, kind in every],
 }
 """How to read the fields that most steps lack."""
+_RARE_NAMES = frozenset(_RARE_FIELDS)
 
 
 def _judgement(path: list[str], name: str, side: str, checks: int | None, said: Any) -> Judgement:
@@ -292,10 +298,11 @@ def _load_charge(data: Json, path: tuple[str, ...], model: str) -> Charge:
 
 def interrupts_in(records: Sequence[Record]) -> Iterator[Interrupt]:
     for record in records:
-        if type(record) is Summary:
+        if type(record) is Step:
+            if type(record.outcome) is Suspended:
+                yield from record.outcome.interrupts
+        elif type(record) is Summary:
             yield from record.interrupts
-        elif type(record) is Step and type(record.outcome) is Suspended:
-            yield from record.outcome.interrupts
 
 
 def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:

@@ -166,14 +166,17 @@ class Journal:
         """Replay `step` next, or with None, go back to recording. Gives its decisions' labels."""
         self.expected, self._expected_labels = step, ()
         if step and (step.decided or step.failed):
-            keys = [*step.decided, *step.failed]
-            self._expected_labels = {*keys, *[k.rpartition("#")[0] for k in keys if "#" in k]}
+            self._expected_labels = labels = {*step.decided, *step.failed}
+            if "#" in "".join(labels):
+                labels.update([key.rpartition("#")[0] for key in labels if "#" in key])
         return self._expected_labels
 
     def open(self, kind: str, effect_id: str, at: float) -> None:
-        record: Json = {"t": kind, "id": effect_id, "at": round(at, 6)}
-        if self.expected and self.expected.withheld:
-            record["withheld"] = True
+        record: Json = {}  # A replay's is never stored.
+        if self.expected is None:
+            record = {"t": kind, "id": effect_id, "at": round(at, 6)}
+        elif self.expected.withheld:
+            record = {"withheld": True}
         self._step = _Draft(record)
         if kind == "start":
             self._first = self._step

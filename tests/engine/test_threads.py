@@ -233,10 +233,9 @@ async def test_memory_is_flat_over_ten_thousand_runs_of_one_agent():
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_resumed_run_is_freed_with_no_help_from_the_collector():
+async def test_a_stored_run_is_freed_with_no_help_from_the_collector_at_a_pause_and_at_its_end():
     careful = agent(call("pay"), "Paid.", tools=[tool("pay", requires_approval=True)])
     thread = {"checkpointer": MemoryCheckpointer(), "thread_id": "t"}
-    [asked] = (await Runner.arun(careful, "Go.", **thread)).interrupts
 
     def live():
         return sum(isinstance(each, Run | Thread) for each in gc.get_objects())
@@ -245,6 +244,9 @@ async def test_a_resumed_run_is_freed_with_no_help_from_the_collector():
     gc.disable()
     try:
         before = live()
+        paused = await Runner.arun(careful, "Go.", **thread)
+        [asked] = paused.interrupts
+        assert live() == before
         result = await Runner.aresume(careful, answers={asked.id: Approve()}, **thread)
         assert (result.final_output, live()) == ("Paid.", before)
     finally:
