@@ -76,7 +76,9 @@ class Parent:
         """Call async code, and await it in this task, which a caller that knows it may name."""
         token, self._own_task = user_code.set(self), task or _current_task()
         try:
-            return await code()
+            work = code()
+            del code  # With its copy of the arguments, which a long wait would keep.
+            return await work
         except BaseExceptionGroup as group:
             _raise_any_pause(group)
             raise

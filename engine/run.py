@@ -22,7 +22,6 @@ from haltwise.engine.core.model_step import ModelStep
 from haltwise.engine.core.reporting import Reporting
 from haltwise.engine.core.roots import messages_in, root_machine
 from haltwise.engine.core.step import Core
-from haltwise.engine.deploy.placing import place_thread, require_claims
 from haltwise.engine.deploy.renames import Renames
 from haltwise.engine.effects import Ask, AwaitBudget, Effect, Outcome, Raised, Returned, RunCode
 from haltwise.engine.events import Event, Unread, WithoutText
@@ -292,16 +291,20 @@ class Run(Reporting, Generic[OutputT]):
             if not (self.host or core.replaying):
                 stored = self._as_stored(max_turns)
                 core.journal.begin_prompt(stored, outline(self.target), options.prompt_id)
-        if self._forked_under and options.start_in is None:
-            require_claims(self.target, self._forked_under, lambda: core.record.added)
-        if self._redefined or options.start_in is not None:
+        if self._forked_under or self._redefined or options.start_in is not None:
             self._place()
         self.machine = machine = root_machine(self, self.carry)
         machine.limit(max_turns, options.budget)
         core.run(machine, lambda _: machine.start(), None)
 
     def _place(self) -> None:
+        from haltwise.engine.deploy.placing import place_thread, require_claims  # Few runs need it.
+
         core, options, thread = self.core, self.options, self._redefined
+        if self._forked_under and options.start_in is None:
+            require_claims(self.target, self._forked_under, lambda: core.record.added)
+            if thread is None:
+                return
         carry = replace(self.carry, doubts=core.doubts)  # Its forks may have settled some.
         note, doubts, _ = place_thread(
             self.target, thread, carry, options, self.thread_id, core.record.added

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from haltwise.budgets.usage import TokenUsage as TokenUsage
     from haltwise.budgets.usage import Usage as Usage
     from haltwise.engine.checkpointer import Checkpointer as Checkpointer
-    from haltwise.engine.checkpointer import MemoryCheckpointer as MemoryCheckpointer
     from haltwise.engine.events import Event as Event
     from haltwise.engine.events import InterruptEvent as InterruptEvent
     from haltwise.engine.events import MachineEndEvent as MachineEndEvent
@@ -61,6 +60,7 @@ if TYPE_CHECKING:
     from haltwise.engine.result import RunResult as RunResult
     from haltwise.engine.run import Run as Run
     from haltwise.engine.runner import Runner as Runner
+    from haltwise.engine.stores.memory import MemoryCheckpointer as MemoryCheckpointer
     from haltwise.engine.stores.postgres import PostgresCheckpointer as PostgresCheckpointer
     from haltwise.engine.stores.sqlite import SQLiteCheckpointer as SQLiteCheckpointer
     from haltwise.engine.stream import RunStream as RunStream
@@ -179,7 +179,7 @@ else:
         """,
         "budgets.price": "Price",
         "budgets.usage": "LedgerEntry TokenUsage Usage",
-        "engine.checkpointer": "Checkpointer MemoryCheckpointer",
+        "engine.checkpointer": "Checkpointer",
         "engine.events": """
             Event InterruptEvent MachineEndEvent MachineStartEvent NodeEndEvent NodeStartEvent
             PartialOutputEvent ReasoningDeltaEvent RequestEvent RetryEvent RunItemEvent
@@ -197,6 +197,7 @@ else:
         "engine.result": "RunResult",
         "engine.run": "Run",
         "engine.runner": "Runner",
+        "engine.stores.memory": "MemoryCheckpointer",
         "engine.stores.postgres": "PostgresCheckpointer",
         "engine.stores.sqlite": "SQLiteCheckpointer",
         "engine.stream": "RunStream",

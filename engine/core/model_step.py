@@ -169,7 +169,7 @@ class ModelStep(Reserving):
             core.journal.charged(self.id, charge)
         if machine.sinks:
             machine.emit(RequestEvent(machine.path, charge.entry()))
-        return held and scope.overbilled(held, charge)
+        return scope.overbilled(held, charge) if held else None
 
     def drop(self) -> None:
         """It will never be reported. If it began, the journal needs a charge, even of nothing."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 from typing import Any
 
@@ -34,15 +34,15 @@ async def send_request(effect: CallModel, on_text: OnText | None = None) -> Retu
 async def run_code(effect: RunCode, parent: Parent, task: object = None) -> Returned | Raised:
     """A caller that knows its own `task` may name it."""
     try:
-        code: Callable[[], Any] = effect.bind(parent.context)
-        if not effect.callback.is_async:
-            value = await in_thread(partial(parent.call, code))
+        if effect.callback.is_async:
+            value = await parent.wait(effect.bind(parent.context), task)
+        else:
+            value = await in_thread(partial(parent.call, effect.bind(parent.context)))
             if type(value) in UNCHANGING or (
                 not isinstance(value, AsyncIterator) and not inspect.isawaitable(value)
             ):
                 return Returned(value)
-            code = partial(_awaited, value)
-        value = await parent.wait(code, task)
+            value = await parent.wait(partial(_awaited, value), task)
         if type(value) in UNCHANGING or not effect.keeps_value:
             return Returned(value)
         return Returned(await _taken(value, parent))

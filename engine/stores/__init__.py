@@ -1,1 +1,1 @@
-"""The stores that keep threads in SQLite and PostgreSQL."""
+"""The stores that keep threads in memory, SQLite and PostgreSQL."""

@@ -20,8 +20,9 @@ from haltwise.cli.session import Session
 from haltwise.cli.store import how_to_abandon, last_open_prompt, open_store, read_thread
 from haltwise.cli.target import Target
 from haltwise.cli.terminal import Terminal
-from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer
+from haltwise.engine.checkpointer import Checkpointer
 from haltwise.engine.journal.codec import validated
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.providers.items import Document, Image
 from haltwise.states.errors import CheckpointError, ThreadConflict
 from haltwise.states.graph import Graph

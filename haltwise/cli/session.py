@@ -19,11 +19,12 @@ from haltwise.cli.live import Live
 from haltwise.cli.store import command_line, how_to_abandon, last_open_prompt
 from haltwise.cli.target import Target
 from haltwise.cli.terminal import Terminal
-from haltwise.engine.checkpointer import Checkpointer, MemoryCheckpointer, require_thread_id
+from haltwise.engine.checkpointer import Checkpointer, require_thread_id
 from haltwise.engine.driver.launch import Launch, ResumeOptions, launch, relaunch
 from haltwise.engine.interrupts import Answer, Decision, Interrupt
 from haltwise.engine.journal.thread import StoredPrompt
 from haltwise.engine.result import RunResult
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.engine.stream import RunStream
 from haltwise.providers.errors import LLMError
 from haltwise.states.definition import Definition

@@ -10,13 +10,13 @@ from typing import Any
 
 from haltwise.budgets.config import BudgetConfig, require_count, require_type
 from haltwise.budgets.errors import UsageError, describe
-from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.core.answers import IfPaused
 from haltwise.engine.driver.launch import RunOptions, launch
 from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.interrupts import Decision, Interrupt
 from haltwise.engine.options import Options, Override
 from haltwise.engine.run import Run
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.evals.case import Case, Evaluator, Expectations, Grade, PlayFailed, as_evaluators
 from haltwise.evals.conversation import Conversation, Setup
 from haltwise.evals.grading import checked, graded

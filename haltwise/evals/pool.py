@@ -21,7 +21,6 @@ from haltwise.budgets.config import BudgetConfig, require_type
 from haltwise.budgets.errors import BudgetExceeded, LimitError, UsageError
 from haltwise.budgets.ledger import Scope, usage_of
 from haltwise.budgets.usage import Usage
-from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.driver.execution import Execution
 from haltwise.engine.driver.launch import Launch
 from haltwise.engine.driver.listeners import Listener
@@ -29,6 +28,7 @@ from haltwise.engine.driver.loop import Driver
 from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.parent import Parent
 from haltwise.engine.result import RunResult
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.providers.llm import user_code
 
 

@@ -10,7 +10,6 @@ from itertools import count, dropwhile, takewhile
 from typing import Any
 
 from haltwise.budgets.errors import UsageError
-from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.effects import (
     CallModel,
     Cut,
@@ -27,6 +26,7 @@ from haltwise.engine.events import Event, NodeEndEvent, NodeStartEvent, Transiti
 from haltwise.engine.interrupts import Approve, Reject
 from haltwise.engine.result import RunResult
 from haltwise.engine.run import Run
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.providers.errors import LLMError
 from haltwise.states.agent import AgentTool
 from haltwise.states.check.graphs import MAKES_ROOM

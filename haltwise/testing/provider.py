@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from haltwise.budgets.config import DEFAULT_OUTPUT_CAP
 from haltwise.budgets.usage import TokenUsage
-from haltwise.engine.checkpointer import MemoryCheckpointer
 from haltwise.engine.driver.accounts import metered, reserve_during
 from haltwise.engine.effects import CallModel, Outcome, Raised, Returned
+from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.providers.errors import LLMError
 from haltwise.providers.items import AssistantMessage
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse

@@ -42,6 +42,7 @@ def test_the_commands_help_loads_nothing_of_the_library():
 def test_an_agent_and_the_runner_load_no_checker_diagram_store_or_adapter():
     loaded = loaded_by("from haltwise import Agent, Runner")
     unused = ("states.check", "states.diagram", "engine.stores", "providers.wire")
+    unused += ("engine.listing", "engine.deploy.placing")
     assert "haltwise.engine.runner" in loaded
     assert not [name for name in loaded if name.removeprefix("haltwise.").startswith(unused)]
 
