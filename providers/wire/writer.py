@@ -42,8 +42,15 @@ class _Encoded:
 
     __slots__ = ("items", "length", "origin")
 
-    def __init__(self, origin: Origin, length: int, items: bytes) -> None:
-        self.origin, self.length, self.items = origin, length, items
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.length, self.items = origin, 0, bytearray()
+
+    def add(self, chunks: Sequence[memoryview], origin: Origin, length: int) -> None:
+        self.origin, self.length = origin, length
+        for chunk in chunks:
+            if self.items:
+                self.items += b","
+            self.items += chunk
 
 
 class Writer(ABC):
@@ -220,11 +227,11 @@ class Writer(ABC):
         if known and known.length > length:
             known, memo = None, {}  # An earlier view, which must not displace the later one.
         if known and known.length and known.origin.start == first.start:
-            origin, chunks = known.origin, [known.items]
             previous, *new = messages[known.length - 1 :]
         else:
-            origin, chunks = first, []
+            known = memo[key] = _Encoded(first)
             previous, *new = None, *messages
+        origin, chunks = known.origin, []
         for turn in _turns(new):
             if isinstance(turn, list):
                 calls = previous.calls if isinstance(previous, AssistantMessage) else ()
@@ -233,9 +240,9 @@ class Writer(ABC):
                 items, previous = self._assistant(replay(turn, origin), filler), turn
             else:
                 items, previous = self._user(turn, isinstance(previous, ToolResult), filler), turn
-            chunks.append(chunk := dump(items)[1:-1])
+            chunks.append(chunk := memoryview(dump(items))[1:-1])
             origin = origin.after(chunk)
-        known = memo[key] = _Encoded(origin, length, b",".join(chunks))
+        known.add(chunks, origin, length)
         return known
 
 
