@@ -85,11 +85,14 @@ class Worker(ABC):
         """Forget what was inherited, and leave the parent's use of it undisturbed."""
 
     async def run(self, task: Any) -> Any:
-        loop: Any = current_token().native_token
-        on_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
-        soon = loop.call_soon_threadsafe if on_asyncio else loop.run_sync_soon
-        done = anyio.Event()
-        job = Job(task, partial(soon, done.set))
+        done: asyncio.Event | anyio.Event
+        if loop := asyncio._get_running_loop():  # anyio takes much longer to find that out.
+            done = asyncio.Event()
+            job = Job(task, partial(loop.call_soon_threadsafe, done.set))
+        else:
+            trio: Any = current_token().native_token
+            done = anyio.Event()
+            job = Job(task, partial(trio.run_sync_soon, done.set))
         self.submit(job)
         await done.wait()
         if job.error:
