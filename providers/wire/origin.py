@@ -38,7 +38,7 @@ class Origin(NamedTuple):
             return Origin(last.native.origin.rpartition(" ")[0], 0)
         return Origin(f"{start}{len(messages)}", 0)
 
-    def after(self, sent: memoryview) -> Origin:
+    def after(self, sent: bytes | memoryview) -> Origin:
         if self.checksum is None:
             return self
         return Origin(self.start, zlib.crc32(sent, self.checksum))
