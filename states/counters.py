@@ -81,6 +81,15 @@ def put(var: Var, value: Any) -> Op:
     return Op(var, lambda _: value)
 
 
+def shared_limit(each_ops: Iterable[Iterable[Op]]) -> float:
+    """How often they can be applied in all, in one run, by a limit that each of them spends."""
+    spent = [
+        {(op.var, op.limit) for op in ops if op.counts and op.var.lifetime != "visit"}
+        for ops in each_ops
+    ]
+    return min((limit for _, limit in set.intersection(*spent)), default=math.inf)
+
+
 # The limits. `run_table.py` puts them on edges.
 
 

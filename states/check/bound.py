@@ -42,7 +42,7 @@ from haltwise.states.check.worst import (
     Worst,
     weights,
 )
-from haltwise.states.counters import Var
+from haltwise.states.counters import Var, shared_limit
 from haltwise.states.definition import Definition
 from haltwise.states.guardrail import Guardrail
 from haltwise.states.nodes import Node
@@ -189,10 +189,11 @@ class _Bounder:
             elif move.edge and move.edge.row and move.edge.row.delay:
                 used[move] = weights({SECONDS: float(move.edge.row.delay)})
         worst.total = self._heaviest(flow, [flow.start], {}, used)
-        if graph.max_steps:
+        visits = (edge.ops for edge in graph.compiled.edges if edge.to in graph.steps)
+        if (most := shared_limit(visits)) < INF:
             nodes = reduce(larger, (w for move, w in used.items() if move.child))
             delay = reduce(larger, (w for move, w in used.items() if not move.child), ZERO)
-            worst.total = tuple(map(min, worst.total, scaled(graph.max_steps, plus(nodes, delay))))
+            worst.total = tuple(map(min, worst.total, scaled(most, plus(nodes, delay))))
         self._gate(worst, graph.guards.input)
         self._gate(worst, graph.guards.output)
 
