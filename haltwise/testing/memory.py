@@ -17,8 +17,8 @@ from typing import Any
 
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult
 from haltwise.providers.llm import Schema
+from haltwise.states.schema.unwrap import referred
 from haltwise.testing.dice import Dice, T
-from haltwise.testing.values import referred
 
 Json = Mapping[str, Any]
 Record = tuple[tuple[str, Any], ...]

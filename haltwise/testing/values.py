@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 import hypothesis
 from hypothesis import strategies as st
@@ -18,6 +17,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from haltwise.budgets.errors import UsageError
 from haltwise.engine.journal.codec import adapter, plain_copy
+from haltwise.states.schema.unwrap import referred
 
 Strategy = st.SearchStrategy[Any]
 Json = Mapping[str, Any]
@@ -155,20 +155,6 @@ class Values:
         near = [int(n) if whole else n for n in (0, 1, *self._numbers) if low <= n <= high]
         barred = (schema.get("exclusiveMinimum"), schema.get("exclusiveMaximum"))
         return (st.sampled_from(near) | free if near else free).filter(lambda n: n not in barred)
-
-
-def referred(ref: str, root: Json) -> Any:
-    """The schema that a `$ref` points to. If that cannot be found, one that takes anything."""
-    document, _, pointer = unquote(ref).partition("#")
-    found: Any = root
-    try:
-        for step in pointer.split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            found = found[int(name) if isinstance(found, list) else name]
-    except (LookupError, TypeError, ValueError):
-        return {}
-    is_anchor = pointer[:1] not in ("", "/")
-    return {} if document or is_anchor else found
 
 
 def mostly(usual: Strategy, other: Strategy) -> Strategy:

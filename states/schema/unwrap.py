@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic_core import from_json
 
@@ -27,6 +28,20 @@ _TYPES = {
 }
 
 
+def referred(ref: str, root: Mapping[str, Any]) -> Any:
+    """The schema that a `$ref` points to. If that cannot be found, one that takes anything."""
+    document, _, pointer = unquote(ref).partition("#")
+    found: Any = root
+    try:
+        for step in pointer.split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(name) if isinstance(found, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return {}
+    is_anchor = pointer[:1] not in ("", "/")
+    return {} if document or is_anchor else found
+
+
 class Place:
     """One place in a JSON value, as the alternatives that its schema allows there, in order."""
 
@@ -42,16 +57,10 @@ class Place:
                 continue
             seen.add(id(schema))
             inner = [each for key in _BRANCHES for each in schema.get(key, ())]
-            inner += [self._follow(schema["$ref"])] if "$ref" in schema else []
+            inner += [referred(schema["$ref"], root)] if "$ref" in schema else []
             waiting += reversed(inner)
             if not inner or "type" in schema or "properties" in schema:
                 self.options.append(schema)
-
-    def _follow(self, reference: str) -> Any:
-        found: Any = self._root
-        for key in reference.split("/")[1:]:
-            found = found.get(key, True) if isinstance(found, dict) else True
-        return found
 
     def takes(self, value: Any) -> bool:
         """Whether a value of this JSON type may stand here."""

@@ -282,3 +282,12 @@ def test_a_malformed_member_that_a_thread_holds_as_accepted_stays_accepted(monke
     done = Runner.resume(later, answers={asked.id: Approve()}, **thread)
     statuses = [item.status for item in done.new_items if hasattr(item, "status")]
     assert statuses == ["ok", "invalid", "ok"]
+
+
+@pytest.mark.parametrize("ref", ["#/$defs/a~1b", "#/$defs/a%20b", "#/$defs/list/anyOf/0"])
+def test_a_wrapping_is_undone_behind_any_form_of_reference(ref):
+    slot = {"type": "object", "properties": {"day": {"type": "string"}}}
+    defined = {"a/b": slot, "a b": slot, "list": {"anyOf": [slot]}}
+    schema = {"type": "object", "properties": {"slot": {"$ref": ref}}, "$defs": defined}
+    tool = function_tool(lambda slot: None, name="book", schema=schema)
+    assert tool.shape.parse(json.dumps({"slot": '{"day": "Mon"}'})) == {"slot": {"day": "Mon"}}
