@@ -1,5 +1,6 @@
 """Prices, money and the ledger, without a run."""
 
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
@@ -75,7 +76,7 @@ def test_no_order_of_reserving_and_settling_passes_any_ceiling_in_a_tree(data):
     def settle(scope, price, held):
         used = draw(within(held.used.input_tokens, held.used.output_tokens))
         scope.release(held)
-        scope.record(held._replace(used=used, cost=price.charge(used)))
+        scope.record(replace(held, used=used, cost=price.charge(used)))
 
     for _ in range(12):
         if flying and draw(st.booleans()):
