@@ -63,11 +63,22 @@ class NodeHost(Machine):
             limited = isinstance(child, Machine) or node.timeout or node.budget
             if isinstance(child, Machine):
                 mapped = self.mapped or node.mapper is not None
-                child.run_as_node(mapped=mapped, remembers=node.remember)
+                child.run_as_node(mapped=mapped, remembers=node.remember, may_repeat=self._goes_on)
         if limited:
             child.limit(node.max_turns, node.budget, node.timeout)
             self.account(name, child.scope)
         self.adopt(child, partial(self._visited, then) if self.sinks else then)
+
+    @property
+    def catches(self) -> bool:
+        """Whether it may go on if the node that it is starting fails."""
+        raise NotImplementedError
+
+    @property
+    def _goes_on(self) -> bool:
+        """Whether anything may: it, a machine above it, the code around its run, or a thread."""
+        above = self.node_calls is not None or self.episode.host or self.core.journal
+        return self.catches or bool(above)
 
     def input_step(self) -> str | None:
         """The id of the step whose value is the next node's input, if one is."""
@@ -224,6 +235,10 @@ class GraphMachine(NodeHost):
         stuck = f"The graph {self.definition.name} is stuck at {name}: {problem}."
         self.fail(NodeError(stuck, node=name))
 
+    @property
+    def catches(self) -> bool:
+        return "error" in self.position.triggers
+
     def _catch(self, child: Frame) -> None:
         self._error, caught = child.error, False
         try:
@@ -289,6 +304,10 @@ class FanMachine(NodeHost):
 
     def inputs(self) -> Sequence[Input]:
         return ()
+
+    @property
+    def catches(self) -> bool:
+        return self._fan.on_error == "collect"
 
     def fan_out(self, edge: Edge, value: Any) -> None:
         fan, given, name = self._fan, self._input, self.path[-1]
@@ -358,7 +377,7 @@ class FanMachine(NodeHost):
             self.take_calls(child)
         if child.completed:
             self._outputs[at] = child.output
-        elif self._fan.on_error == "collect" and not self.stopping:
+        elif self.catches and not self.stopping:
             self._outputs[at] = child.error
             self.episode.take_as_handled(child.causes)
         else:

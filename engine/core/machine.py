@@ -59,7 +59,7 @@ class Machine(Guarded):
         outer_sinks: The listeners that may see its answer once that has passed.
         accounts: In a root graph or swarm: the scopes of each node's or member's visits.
         agent: The active agent, or the last that a node or member ran.
-        node_calls: In a node, or under one: the calls that have finished there.
+        node_calls: In a node that may be visited after a failure, or under one: its finished calls.
         inside_call: A tool or node is running it.
         mapped: An `input=` made its input, which may so hold what no store may.
         remembers: It is a node whose next visit goes on from this one.
@@ -192,9 +192,10 @@ class Machine(Guarded):
         """What may explain why it has run into a limit."""
         return None
 
-    def run_as_node(self, *, mapped: bool, remembers: bool) -> None:
+    def run_as_node(self, *, mapped: bool, remembers: bool, may_repeat: bool) -> None:
         """Unless its history keeps its calls, they are taken only once its graph has its output."""
-        self.node_calls, self.mapped, self.remembers = None if remembers else [], mapped, remembers
+        self.mapped, self.remembers = mapped, remembers
+        self.node_calls = [] if may_repeat and not remembers else None
 
     def carried(self) -> Carry:
         """What its conversation's next prompt would go on from."""
