@@ -408,3 +408,29 @@ async def test_a_second_attempt_of_a_failed_agent_gives_its_calls_their_keys_and
         given = chain(clerk=clerk) if form == "node" else target
         assert (await run(given, "A", raise_on_error=False, **saved)).status == ending
     assert ([keys.index(each) for each in keys], counted) == ([0, 0, 0, 3], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "by", ["its row", "a row further out", "the next item", "the code around it"]
+)
+async def test_a_failed_node_leaves_its_keys_to_whatever_goes_on_with_no_store(by):
+    bank = Bank()
+    pay = bank.tool()
+    script = [call(pay, order="A"), LLMError("No.", kind="auth"), call(pay, order="A"), "Paid."]
+    clerk = Agent("clerk", llm=ScriptedLLM(script), tools=[pay])
+    retried = [Row("clerk", OK, DONE), Row("clerk", ERROR, "clerk", limit=1)]
+
+    async def twice(_):
+        await Runner.arun_graph(chain(clerk=clerk), "A", raise_on_error=False)
+        return (await Runner.arun_graph(chain(clerk=clerk), "A")).final_output
+
+    each = Map(clerk, max_items=2, max_concurrency=1, on_error="collect")
+    graph = {
+        "its row": Graph("g", nodes={"clerk": clerk}, table=retried),
+        "a row further out": Graph("g", nodes={"clerk": chain(inner=clerk)}, table=retried),
+        "the next item": chain(each=Node(each, input=lambda _: ["A", "A"])),
+        "the code around it": chain(twice=twice),
+    }[by]
+    await Runner.arun_graph(graph, "A")
+    first, second = bank.keys
+    assert first == second
