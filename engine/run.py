@@ -426,10 +426,12 @@ class Run(Reporting, Generic[OutputT]):
 
     def discard(self) -> None:
         """Its driver is done with it. A pause that is stored goes on from the store."""
-        machine = self.machine
-        if (machine.finished or self.core.durable) and not self.core.is_reachable:
-            machine.discard()
-            for frame in () if machine.finished else [*machine.under_way()]:
+        paused = () if self.machine.finished else [*self.machine.under_way()]
+        # The runs that its code started may still be unwinding, in tasks of their own.
+        is_needed = paused and (not self.core.durable or any(each.hosting for each in paused))
+        if not (is_needed or self.core.is_reachable):
+            self.machine.discard()
+            for frame in paused:
                 frame.empty()
             del self.machine, self.core.root
 
@@ -480,7 +482,7 @@ def host_of(effect: RunCode) -> Call:
         )
     if frame.effect is not effect:
         raise UsageError(
-            f"{frame.name} has returned or timed out, so it can start no more runs. If this run "
+            f"{effect.name} has returned or timed out, so it can start no more runs. If this run "
             "is separate work, as in a queue's worker, give it parent=None."
         )
     return frame

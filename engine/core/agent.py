@@ -170,7 +170,7 @@ class AgentMachine(Requester):
 
         return (
             self.core.recall("moving doubt", holds_up)
-            if stage.moving and (self.core.minds_rare or self.core.doubts)
+            if stage.moving and (self.core.takes_rare_decisions or self.core.doubts)
             else None
         )
 

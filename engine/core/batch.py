@@ -35,11 +35,7 @@ _EVENTS = {"ok": "returned", "failed": "failed", "rejected": "rejected", "denied
 
 
 class Batch:
-    """One reply's calls. They are dispatched in order, and enter the history in that order.
-
-    Attributes:
-        _due: How many the budget is charged for: those of tools that the state lists.
-    """
+    """One reply's calls. They are dispatched in order, and enter the history in that order."""
 
     _earlier: Sequence[ToolResultItem] = ()
     """The results of calls in doubt that a human has settled, which the model must hear too."""
@@ -51,7 +47,7 @@ class Batch:
         self._alone = False
         self._last: ToolRun | None = None
         self._results: list[ToolResultItem | None] = [None] * len(calls)
-        for call in calls:
+        for call in calls:  # The budget is charged only for tools that the state lists.
             self._due += call.name in self._asked.tools
 
     # The budget. All of a reply's calls are paid for at once, so it is never half carried out.
@@ -162,7 +158,7 @@ class Batch:
 
         if self._open and core.decide(f"waits {call.id}", partial(self._reads, tool), rare=True):
             return True
-        if not (core.doubts or core.minds_rare):
+        if not (core.doubts or core.takes_rare_decisions):
             return False
         return self._settle(core.recall(f"claimed {call.id}", holds_its_key))
 

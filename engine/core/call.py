@@ -127,7 +127,7 @@ class Call(OnRecord):
     # Starting.
 
     def start(self) -> None:
-        if not (self.core.minds_rare or self.core.doubts) or self.takes_up_doubt("doubt"):
+        if not (self.core.takes_rare_decisions or self.core.doubts) or self.takes_up_doubt("doubt"):
             self.proceed()
 
     def takes_up_doubt(self, label: str) -> bool:
@@ -300,6 +300,10 @@ class Call(OnRecord):
         if self.episode.calls and not self.hosting:
             self.episode.calls.pop(self.key, None)
         super().finish()
+
+    def empty(self) -> None:
+        super().empty()
+        self.effect = None  # Code that timed out may yet try to start a run under it.
 
     # Doubt.
 

@@ -211,7 +211,7 @@ class Frame:
         self.scope.discard()
 
     def empty(self) -> None:
-        """The same for one that has not ended, at which nearly all that it holds points back."""
+        """As `discard`, for a frame of a paused run. Nearly all that it holds points back at it."""
         vars(self).clear()
 
     def takes_denial(self, side: str) -> bool:

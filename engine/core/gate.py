@@ -204,7 +204,7 @@ def declared(frame: Frame, owner: Any, side: str, tool: Any = None) -> Sequence[
     elif journal.expected and frame.core.asked:
         # Version 0.1 did not name a nested run's. Before a pause, each of them had begun.
         usual = [each.name for each in today if each.name in frame.episode.begun]
-    if not (today or usual or frame.core.minds_rare):
+    if not (today or usual or frame.core.takes_rare_decisions):
         return today
     return chosen(frame, "guardrails", today, usual)
 

@@ -69,7 +69,7 @@ class ModelStep(Reserving):
         if timeout := stage.config.timeout:
             self.timeout = timeout - (self._count_seconds or 0)
         # The user's instructions may raise, so a replay must know whether they did.
-        if core.minds_rare:
+        if core.takes_rare_decisions:
             core.decide("instructions", self._build, rare=True)
         elif not core.replaying:
             self._build()

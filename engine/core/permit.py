@@ -237,7 +237,7 @@ class Permit(Call):
             # The user of this chat cannot confirm what may be another user's call.
             by_user = asks == "user" and not self.episode.owner
             self.needs = max(self.needs, Approver.USER if by_user else Approver.HUMAN)
-        if self.needs or core.minds_rare or core.doubts:
+        if self.needs or core.takes_rare_decisions or core.doubts:
             self._mind_others([self.repeats.key] if self.repeats else [])
         else:
             self.enter()

@@ -45,7 +45,7 @@ class Core:
         is_reachable: The user's code has had a `RunContext`, which it may use after the run.
         replays_unusual: The step that is being replayed has a decision that is not `_USUAL`, such
             as a policy's. The replay must follow it, though today's definition may have no policy.
-        minds_rare: Rare decisions must be asked for: this step is being recorded, or replays one.
+        takes_rare_decisions: This step is being recorded, or its record has a `rare` decision.
         to_cancel: Effects that the driver must cancel. It empties this list.
         stepped: The nested runs that have taken a step. The driver empties this too.
     """
@@ -67,7 +67,7 @@ class Core:
         self._run_id, self.journal, self.durable = run_id, journal, durable
         self.doubts, self.asked, self.record = dict(doubts), asked, record
         self.now, self.replaying, self.replays_unusual = 0.0, False, False
-        self.minds_rare = journal is not None
+        self.takes_rare_decisions = journal is not None
         self.to_cancel: list[Effect] = []
         self.stepped: dict[Any, None] = {}
         self.soon: list[tuple[Frame, Callable[[Any], None], Any]] = []
@@ -87,7 +87,7 @@ class Core:
         for label in self.journal.expect(step):
             if not label.startswith(_USUAL):
                 self.replays_unusual = True
-        self.minds_rare = self.replays_unusual or step is None
+        self.takes_rare_decisions = self.replays_unusual or step is None
 
     # Steps.
 

@@ -277,6 +277,25 @@ async def test_a_worker_that_outlives_its_tool_goes_on_only_as_separate_work(go,
         assert not job.agent.llm.requests
 
 
+async def test_a_tool_that_timed_out_starts_no_run_while_a_human_is_asked_about_it():
+    job, wake, workers = Job(), anyio.Event(), []
+
+    async def worker():
+        await wake.wait()
+        return await job.arun()
+
+    @function_tool(timeout=0.001)
+    async def stall():
+        workers.append(asyncio.create_task(worker()))
+        await anyio.sleep_forever()
+
+    result = await Runner.arun(agent(call(stall), tools=[stall]), "Go.", **thread())
+    assert [each.kind for each in result.interrupts] == ["unknown"]
+    wake.set()
+    with pytest.raises(UsageError, match="stall has returned or timed out"):
+        await workers[0]
+
+
 async def test_the_context_of_a_tool_that_has_ended_is_no_parent(go):
     kept = []
     await go(hosting(kept.append))
