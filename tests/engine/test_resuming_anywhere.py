@@ -57,9 +57,12 @@ def effects(world):
 
 
 def checks_of_the_prompt(lines):
-    """How many records lead up to the last verdict that came before any request's charge."""
-    early = takewhile(lambda line: '"t":"charge"' not in line, lines)
-    return max((at + 1 for at, line in enumerate(early) if '"verdict"' in line), default=0)
+    """How many records lead up to the last verdict that came before any agent's charge."""
+    records = [*map(json.loads, lines)]
+    judges = {name for name, (path, _) in performers(records).items() if "judge[" in "".join(path)}
+    early = takewhile(lambda each: each["t"] != "charge" or each["id"] in judges, records)
+    verdicts = (at for at, each in enumerate(early) if "verdict" in each or "judged" in each)
+    return max(verdicts, default=-1) + 1
 
 
 def performers(records):
