@@ -385,6 +385,8 @@ class Call(OnRecord):
         decision = outcome.value if isinstance(outcome, Returned) else None
         if isinstance(decision, Approve):
             self._approved = True
+            if (doubt := self.repeats) and not self.key and self.was_ruled_out(doubt.key):
+                self.repeats, self._heir_of, self._given_key = None, doubt, doubt.key
             self.enter_approved()
         elif isinstance(decision, Reject) and (later := self.later_attempt(self.idempotency_key)):
             self.in_doubt = self.in_doubt and later == "unknown"

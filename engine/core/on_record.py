@@ -84,6 +84,15 @@ class OnRecord(Guarded):
 
         return core.decide("later attempt", find, rare=True)
 
+    def was_ruled_out(self, key: str) -> bool:
+        """Whether a human has since said, at another interrupt, that it did not happen."""
+        core = self.core
+
+        def is_gone() -> bool | None:
+            return not (key in core.doubts or core.record.find(key)) or None
+
+        return bool(core.decide("ruled out", is_gone, rare=True))
+
     def decide_doubt(self, key: str, *, happened: bool) -> None:
         """A human has said which way a call in doubt went, and so all that was inside it."""
         core = self.core

@@ -18,6 +18,7 @@ from haltwise import (
     Map,
     Node,
     OutcomeUnknown,
+    Parallel,
     Reject,
     Row,
     RunContext,
@@ -434,3 +435,22 @@ async def test_a_failed_node_leaves_its_keys_to_whatever_goes_on_with_no_store(b
     await Runner.arun_graph(graph, "A")
     first, second = bank.keys
     assert first == second
+
+
+async def test_a_doubt_that_was_ruled_out_holds_no_claim_once_its_repeat_has_no_effect():
+    bank, saved, amounts = Bank(HANGS, ToolRetry("Busy.")), thread(), {"a": 1, "b": None}
+    pay = bank.tool(once_per="order", max_total={"amount": 5})
+
+    def script(request):
+        amount = amounts[request.agent]
+        return call(pay, order="A", amount=amount) if amount and request.turn == 1 else "Done."
+
+    both = Parallel(**{name: Agent(name, llm=ScriptedLLM(script), tools=[pay]) for name in "ab"})
+    graph = chain(both=both)
+    await Runner.arun_graph(graph, "Go.", budget=SHORT, raise_on_error=False, **saved)
+    amounts.update(a=9, b=2)
+    paused = await Runner.arun_graph(graph, "Go.", **saved)
+    first, second = paused.interrupts
+    result = await resume(paused, {first.id: Reject(), second.id: Approve()})
+    assert statuses(result) == ["denied", "ok"]
+    assert bank.keys[0] == bank.keys[1] != bank.keys[2]
