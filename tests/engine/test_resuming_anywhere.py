@@ -46,12 +46,12 @@ def outcome(result):
     return result.status, repr(result.final_output), result.state, errors, result.to_input_list()
 
 
-def effects(world):
+def effects(world, keys=True):
     """What was sent to each model, and which call each tool or node was run for."""
     return [
         (name, tuple(data.messages), data.max_output_tokens)
         if kind == "request"
-        else (name, data[0].idempotency_key if kind == "start" else data)
+        else (name, (keys and data[0].idempotency_key) if kind == "start" else data)
         for _, kind, name, data in world.entries("request", "start", "check")
     ]
 
@@ -136,7 +136,10 @@ def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
                 assert outcome(result) == outcome(expected), position
                 assert result.new_items == expected.new_items or expected.errors
                 assert result.usage == expected.usage, position
-                assert Counter(effects(world)) == Counter(effects(whole)[prefix.performed :])
+                # A request that was waiting for room asks again, so later calls get other numbers.
+                keys = not (budget and '"quote":[null' in "".join(await lines_of(saved)))
+                rest = effects(whole, keys)[prefix.performed :]
+                assert Counter(effects(world, keys)) == Counter(rest)
             idle = World(spec, waits)
             again = await resume(idle.target, **saved)
             assert (outcome(again), again.usage) == (outcome(result), result.usage), position
