@@ -98,7 +98,8 @@ class Prefix:
         instructions = {name for name in by if by[name][1].startswith("the instructions")}
         self.performed = len(begun.keys() - skipped - instructions)
         # No store has their text, so a resume takes the time to get it again.
-        last = {tuple(path): name for name, (path, _) in by.items()}
+        asking = (name for name in by if name in instructions or "used" in begun[name])
+        last = {tuple(by[name][0]): name for name in asking}
         self.lacks_instructions = not instructions.isdisjoint(last.values())
         self.finished = {
             f"{records[0]['run']}-{name}"
