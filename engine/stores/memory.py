@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Unpack
 
 from haltwise.budgets.accounts import AccountInfo, Caps, Draw, Grant
@@ -32,7 +33,7 @@ class MemoryCheckpointer(Checkpointer):
     def __init__(self) -> None:
         self._threads: dict[str, _Kept] = {}
         self._claimed: set[str] = set()
-        self._index, self._balances = MemoryIndex(), MemoryBalances()
+        self._index = MemoryIndex()
         self._changed: dict[str, None] = {}
         """The threads that the index has yet to take in. That waits for a listing."""
         self._lock = threading.Lock()
@@ -89,6 +90,11 @@ class MemoryCheckpointer(Checkpointer):
     async def accounts(self) -> list[AccountInfo]:
         with self._lock:
             return self._balances.accounts()
+
+    @cached_property
+    def _balances(self) -> MemoryBalances:
+        """It opens a database, which most stores never need."""
+        return MemoryBalances()
 
 
 class _MemoryClaim(Claim):
