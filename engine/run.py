@@ -66,7 +66,7 @@ class Run(Reporting, Generic[OutputT]):
         stream: Whether `CallModel.on_text` gives `TextDeltaEvent`s.
         run_id: What interrupt ids and idempotency keys are made from. Random by default.
         thread_id: What `ctx.thread_id` gives.
-        _store: Where accounts are kept. Only a driver that uses `send_request` draws on them.
+        _store: Where accounts are kept. Only a driver that uses `perform` holds requests to them.
     """
 
     _lines: Sequence[str] = ()

@@ -20,7 +20,7 @@ from anyio.lowlevel import current_token
 from haltwise.engine.checkpointer import Claim
 from haltwise.engine.driver.accounts import cut_off, reserve_during
 from haltwise.engine.driver.listeners import BUFFER, Listener, Observer
-from haltwise.engine.driver.perform import run_code, send_request
+from haltwise.engine.driver.perform import perform
 from haltwise.engine.driver.storage import GRACE, Notice, Storage
 from haltwise.engine.driver.tasks import task_group, within
 from haltwise.engine.effects import (
@@ -331,10 +331,10 @@ class Driver:
     def _perform(self, effect: Any, scope: anyio.CancelScope, task: object) -> Awaitable[Outcome]:
         work: Any
         if isinstance(effect, RunCode):
-            work = run_code(effect, Parent(effect, self, self.thread), task)
+            work = perform(effect, Parent(effect, self, self.thread), None, task)
         elif isinstance(effect, CallModel):
             on_delta = OnDelta(partial(self._on_delta, effect)) if effect.stream else None
-            work = send_request(effect, on_delta)
+            work = perform(effect, None, on_delta)
         else:
             work = self._sleep(effect)
         if effect.timeout:

@@ -16,24 +16,24 @@ from haltwise.engine.interrupts import Paused
 from haltwise.engine.parent import Parent
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText
 
-_RAISED = (Exception, Paused, asyncio.CancelledError)
-"""Only the caller can tell a real `CancelledError` from one that the code raised itself."""
 
+async def perform(
+    effect: CallModel | RunCode,
+    parent: Parent | None,
+    on_text: OnText | None = None,
+    task: object = None,
+) -> Returned | Raised:
+    """Code needs its `parent`. A request is streamed if it has `on_text`.
 
-async def send_request(effect: CallModel, on_text: OnText | None = None) -> Returned | Raised:
-    """It is streamed if it has `on_text`."""
+    A `CancelledError` is `Raised` too, as only the caller can tell a real one from the code's own.
+    """
     try:
-        send = partial(_stream, effect.llm, on_text) if on_text else effect.llm.acomplete
-        if effect.frame.scope.accounts:
-            return await metered(effect, send)
-        return Returned(await send(effect.request))
-    except _RAISED as error:
-        return Raised(error)
-
-
-async def run_code(effect: RunCode, parent: Parent, task: object = None) -> Returned | Raised:
-    """A caller that knows its own `task` may name it."""
-    try:
+        if isinstance(effect, CallModel):
+            send = partial(_stream, effect.llm, on_text) if on_text else effect.llm.acomplete
+            if effect.frame.scope.accounts:
+                return await metered(effect, send)
+            return Returned(await send(effect.request))
+        assert parent
         if effect.callback.is_async:
             value = await parent.wait(effect.bind(parent.context), task)
         else:
@@ -46,7 +46,7 @@ async def run_code(effect: RunCode, parent: Parent, task: object = None) -> Retu
         if type(value) in UNCHANGING or not effect.keeps_value:
             return Returned(value)
         return Returned(await _taken(value, parent))
-    except _RAISED as error:
+    except (Exception, Paused, asyncio.CancelledError) as error:
         return Raised(error)
 
 

@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 from haltwise.budgets.errors import HaltwiseError, UsageError, describe
 from haltwise.engine.driver.accounts import cut_off
 from haltwise.engine.driver.launch import Launch
-from haltwise.engine.driver.perform import run_code, send_request
+from haltwise.engine.driver.perform import perform
 from haltwise.engine.effects import CallModel, Cut, Outcome, Raised, Returned, RunTool
 from haltwise.engine.interrupts import Paused
 from haltwise.engine.journal.codec import Json, Unstorable, dump_value
@@ -130,12 +130,10 @@ class Attempt(Parent):
 
     async def _outcome(self) -> Outcome:
         effect, limit = self.effect, asyncio.timeout(self.effect.timeout)
+        if isinstance(effect, CallModel):
+            remembers_tiers.set(False)  # A replay of the workflow must reserve as it first did.
         async with limit:
-            if isinstance(effect, CallModel):
-                remembers_tiers.set(False)  # A replay of the workflow must reserve as it first did.
-                outcome = await send_request(effect)
-            else:
-                outcome = await run_code(effect, self)
+            outcome = await perform(effect, self)
         if isinstance(outcome, Raised) and limit.expired():
             return cut_off(effect, Cut.TIMED_OUT)
         if isinstance(outcome, Raised) and activity.is_cancelled():
