@@ -43,12 +43,12 @@ class Batch:
     def __init__(self, machine: AgentMachine, calls: tuple[ToolCall, ...]) -> None:
         self._machine, self.calls = machine, calls
         self._asked = machine.stage
-        self._paid = self._next = self._committed = self._open = self._due = 0
+        self._paid = self._next = self._committed = self._open = 0
         self._alone = False
         self._last: ToolRun | None = None
         self._results: list[ToolResultItem | None] = [None] * len(calls)
-        for call in calls:  # The budget is charged only for tools that the state lists.
-            self._due += call.name in self._asked.tools
+        tools = machine.stage.tools
+        self._listed = [call for call in calls if call.name in tools]
 
     # The budget. All of a reply's calls are paid for at once, so it is never half carried out.
 
@@ -57,11 +57,10 @@ class Batch:
         machine = self._machine
         if machine.scope.counts_repeats:
             self._mind_repeats()
-        return machine.require(0, self._due)
+        return machine.require(0, len(self._listed))
 
     def _mind_repeats(self) -> None:
-        listed = (call for call in self.calls if call.name in self._asked.tools)
-        machine, calls = self._machine, Counter[Any](map(call_identity, listed))
+        machine, calls = self._machine, Counter[Any](map(call_identity, self._listed))
         if limit := machine.core.decide(
             "repeats", partial(machine.scope.lacks_repeats, calls), rare=True
         ):
@@ -69,7 +68,7 @@ class Batch:
             raise Refused(partial(machine.exceed, Limit(*limit), why))
 
     def pay(self) -> None:
-        self._paid = self._due
+        self._paid = len(self._listed)
         self._machine.scope.spend(0, self._paid)
 
     # Dispatch.

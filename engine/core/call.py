@@ -279,13 +279,7 @@ class Call(OnRecord):
         """A human has said to run again the code that started this call's run."""
         return any(each._approved and each.hosting for each in self._around())
 
-    def gives_back_first(self) -> bool:
-        """It has had no effect. True if it must free its keys in the store before it finishes."""
-        return False
-
     def finish(self) -> None:
-        if self.came_to is None and self.gives_back_first():
-            return
         if self.in_doubt:
             self.doubt()
         elif (in_node := self.machine.node_calls) is not None and self.entries and self.completed:

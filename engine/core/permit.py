@@ -61,7 +61,7 @@ class Permit(Call):
     agent: Agent[Any] | None = None
     correction: str | None = None
     needs = approved_by = Approver.NOBODY
-    shares_doubts = _resumed = _gave_back = False
+    shares_doubts = _resumed = False
     _bare: str
     _seen: list[str] | None = None
 
@@ -195,13 +195,14 @@ class Permit(Call):
         keys = store_keys.keys_of(self.tool, call.given, self.core.root.holder)
         return keys if keys and self.episode.enforcer.holds_keys_alone(self.tool, call) else None
 
-    def gives_back_first(self) -> bool:
-        if self._gave_back or not (self.entry and (self.tool.policy or self.core.replays_unusual)):
-            return False
-        if keys := self.core.decide(f"unused {self.call.id}", self._unused_store_keys, rare=True):
-            self._gave_back = True
-            store_keys.give_back(self, keys, self.finish)
-        return self._gave_back
+    def finish(self) -> None:
+        """A call that had no effect first gives them back."""
+        if self.came_to is None and self.entry and (self.tool.policy or self.core.replays_unusual):
+            label = f"unused {self.call.id}"
+            if keys := self.core.decide(label, self._unused_store_keys, rare=True):
+                store_keys.give_back(self, keys, super().finish)
+                return
+        super().finish()
 
     # Input guardrails.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.copies import copied
 from haltwise.engine.effects import (
@@ -149,10 +150,7 @@ def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage 
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        said = LLMResponse(WITHHELD) if withheld else found
-        return Returned(
-            LLMResponse(said.text, said.calls, used, said.stop, said.native, said.reasoning)
-        )
+        return Returned(with_field(LLMResponse(WITHHELD) if withheld else found, "usage", used))
     if isinstance(effect, RunGuardrail):
         return Returned(
             None
