@@ -274,9 +274,7 @@ class ForkLog:
                 core.record.drop(entry)
             return
         if call.arguments is not None and not (entry and entry.status):
-            entry = Entry(
-                call.name, call.agent or "", call.path, Stored(text=call.arguments), FORKS
-            )
+            entry = Entry(call.name, call.agent or "", Stored(text=call.arguments), FORKS)
             entry.start(call.key)
             entry.share(shared)
             self._entries[call.key] = entry

@@ -84,7 +84,7 @@ class FunctionRun(Call):
 
     def _put_on_record(self) -> None:
         name = self.machine.item_name or self.name
-        self.put_on_record(Entry(name, None, self.path, self._input, self.episode.owner))
+        self.put_on_record(Entry(name, None, self._input, self.episode.owner))
 
     def _was_refused_by_old_version(self) -> bool:
         """Version 0.1 asked nobody about a second visit to a node that had been cut off."""

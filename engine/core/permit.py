@@ -98,7 +98,7 @@ class Permit(Call):
     def _new_entry(self, arguments: Mapping[str, Any]) -> Entry:
         defaults = self.tool.defaults
         given = {**defaults, **arguments} if defaults else arguments
-        return Entry(self.name, self.machine.agent.name, self.path, given, self.episode.owner)
+        return Entry(self.name, self.machine.agent.name, given, self.episode.owner)
 
     def _ruling(self, entry: Entry) -> Ruling | None:
         """By today's policy. A replay goes by the journal, whatever the policy has become."""

@@ -76,6 +76,7 @@ class Entry:
         agent: The name of a tool's agent. A node has none.
         given: A tool's arguments, or a node's input.
         owner: The nested run that it is part of, if that may be another user's.
+        path: Where it was made, if it was read from the journal.
         key: Its idempotency key, once it has started.
         accepted: A row with a `when` took its result.
         accepted_by: The fingerprint of that `when`, if the journal has it.
@@ -90,7 +91,9 @@ class Entry:
     accepted = _dropped = False
     shared: Sequence[Sequence[Any]] = ()
 
-    def __init__(self, name: str, agent: str | None, path: Path, given: Any, owner: str) -> None:
+    def __init__(
+        self, name: str, agent: str | None, given: Any, owner: str, path: Path = ()
+    ) -> None:
         self.name, self.agent, self.path = name, agent, path
         self.given, self.owner = given, owner
         self.status: Any = "running"
@@ -139,7 +142,7 @@ def brought_in(items: Iterable[RunItem]) -> list[Entry]:
     found = []
     for item in items:
         if isinstance(item, ToolResultItem) and item.status == "ok":
-            found.append(Entry(item.name, "", (), Stored(text=item.call.arguments), ""))
+            found.append(Entry(item.name, "", Stored(text=item.call.arguments), ""))
             found[-1].end("withheld")
     return found
 
@@ -276,9 +279,9 @@ class _Prompt:
     def _add(self, at: str, key: str, name: str, path: Path, given: Stored) -> Entry:
         owner = next((f"{self._run_id}-{p}" for p in self._private[::-1] if at.startswith(p)), "")
         if given.text is None:
-            entry = Entry(name, None, path, given, owner)
+            entry = Entry(name, None, given, owner, path)
         else:
-            entry = Entry(name, self._calls.agents.get(path, ""), path, given, owner)
+            entry = Entry(name, self._calls.agents.get(path, ""), given, owner, path)
         entry.start(key)
         self._by_key[key] = self._last[path, name] = entry
         self._made.append(entry)
@@ -385,7 +388,7 @@ class _Prompt:
         for at, item in enumerate(each for each in results if each.nested):
             known[item.name, item.call.arguments] -= 1
             if known[item.name, item.call.arguments] < 0:
-                entry = Entry(item.name, item.agent, (), Stored(text=item.call.arguments), "")
+                entry = Entry(item.name, item.agent, Stored(text=item.call.arguments), "")
                 entry.end(item.status, Stored({"value": readable(item.output)}))
                 self._by_key[f"{self._run_id}-item-{at}"] = entry
 
