@@ -58,7 +58,7 @@ class Call(OnRecord):
     _heir_of: Doubt | None = None
 
     def __init__(self, parent: Frame, label: str | None = None) -> None:
-        super().__init__(parent, label)
+        Frame.__init__(self, parent, label)
         self.key, self.entries = "", 0
         self.entry = self.came_to = None
         self.effect: RunCode | None = None
@@ -293,7 +293,7 @@ class Call(OnRecord):
         # The records of its runs can come after its own end.
         if self.episode.calls and not self.hosting:
             self.episode.calls.pop(self.key, None)
-        super().finish()
+        Frame.finish(self)
 
     def empty(self) -> None:
         super().empty()

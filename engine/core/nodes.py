@@ -31,7 +31,7 @@ class FunctionRun(Call):
     machine: NodeHost
 
     def __init__(self, host: NodeHost, name: str, node: Node, value: Any) -> None:
-        super().__init__(host, name)
+        Call.__init__(self, host, name)
         self.name, self.machine = name, host
         self._node, self._input = node, value
 
@@ -70,25 +70,20 @@ class FunctionRun(Call):
         same_code = other is not None and other.target == self._node.target
         return same_code and _unnumbered(doubt.path[:-1]) == _unnumbered(self.path[:-1])
 
-    def proceed(self) -> None:
-        cut_off = self.episode.cut_off
-        if cut_off and self.path in cut_off and self._was_refused_by_old_version():
-            self.fail(self.unknown("was cut off before"))
-            return
-        self._put_on_record()
-        self.enter()
-
-    def ask_about_repeat(self) -> None:
-        self._put_on_record()
-        super().ask_about_repeat()
-
-    def _put_on_record(self) -> None:
+    def start(self) -> None:
         name = self.machine.item_name or self.name
         self.put_on_record(Entry(name, None, self._input, self.episode.owner))
+        Call.start(self)
+
+    def proceed(self) -> None:
+        if self.core.replaying and self._was_refused_by_old_version():
+            self.fail(self.unknown("was cut off before"))
+        else:
+            self.enter()
 
     def _was_refused_by_old_version(self) -> bool:
         """Version 0.1 asked nobody about a second visit to a node that had been cut off."""
-        is_old = self.core.replaying and self.core.root.is_old
+        is_old = self.core.root.is_old and self.path in self.episode.cut_off
         return is_old and not (self.idempotent or self.repeats)
 
     def begin_fields(self, effect: Effect) -> Json:
