@@ -81,12 +81,12 @@ class Effect:
 
     id: str
     frame: Any
-    name = ""
+    name: str
     timeout: float | None = None
     gated = performed = keeps_busy = True
     started: bool
     cancelled = secret = is_wait = False
-    returns: Any = Any
+    returns: Any
     """The type that its value is stored as."""
     exact = False
     """Its value goes on to other code, so it must come back from the store unchanged."""
@@ -268,7 +268,7 @@ class AskStore(RunCode):
 class Wait(Effect):
     """A timer. Report `Returned()` once the run's clock reads `until`."""
 
-    gated, is_wait = False, True
+    name, gated, is_wait = "", False, True
 
     def __init__(self, until: float) -> None:
         self.until = until
@@ -314,7 +314,7 @@ class Ask(Effect):
 class AwaitBudget(Effect):
     """A wait for requests in flight to settle. The core ends it itself, once `ready()`."""
 
-    performed = False
+    name, performed = "", False
 
     def __init__(self, ready: Callable[[], bool]) -> None:
         self.ready = ready

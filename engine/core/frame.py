@@ -56,7 +56,6 @@ class Frame:
 
     # CPython keeps up to 29 attributes of an object inline, and more in a dict of 1.5 KB. So frames
     # leave on their class whatever most of them never set. One that is both there and set is slow.
-    spawned = 0
     hosting = holds_text = screens = is_call = False
     causes: Sequence[Cause] = ()
     items: Sequence[RunItem] = ()
@@ -83,7 +82,7 @@ class Frame:
         self.live: dict[Any, Callable[[Any], None]] = {}
         self.finished = self.completed = False
         self.output: Any = None
-        self.rank = self.stopping = 0
+        self.rank = self.spawned = self.stopping = 0
 
     # Nesting.
 
@@ -201,10 +200,7 @@ class Frame:
         if self._deadline:
             self.core.withdraw(self._deadline)
         if parent := self.parent:
-            self.core.soon.append((parent, parent.reap, self))
-
-    def reap(self, child: Frame) -> None:
-        self.live.pop(child)(child)
+            self.core.soon.append((parent, _reap, self))
 
     def discard(self) -> None:
         """Its run has ended, and nobody has a use for it: let go of what points back at it."""
@@ -356,6 +352,10 @@ class Frame:
 def _open(child: Frame) -> None:
     if not child.stopping:
         child.start()
+
+
+def _reap(child: Any) -> None:
+    child.parent.live.pop(child)(child)
 
 
 def _nothing(_: object) -> None:

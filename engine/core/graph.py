@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice, repeat
+from itertools import count, repeat
 from typing import Any
 
 from haltwise.budgets.errors import RunError, describe
@@ -295,7 +294,6 @@ class FanMachine(NodeHost):
         super().__init__(host, label, FAN.positions["fan_out"], Counts())
         self._fan, self.nodes, self._input = fan, fan.nodes, value
         self.item_name = (host.item_name or label) if isinstance(fan, Map) else ""
-        self._places = min(fan.max_concurrency, sys.maxsize)
         self._unstarted: Iterator[tuple[str, Node, Any]] = iter(())
         self._outputs: list[Any] = []
         self._made: dict[int, Sequence[RunItem]] = {}
@@ -326,21 +324,21 @@ class FanMachine(NodeHost):
         self._fill()
 
     def _fill(self) -> None:
-        while self._answered and self._room():
+        while self._answered and self._has_room():
             child, waiting = self._answered.popitem(last=False)
             self._placeless.discard(child)
             for resume in waiting:
                 self.core.soon.append((child, operator.call, resume))
-        for name, node, value in islice(self._unstarted, self._room()):
+        while self._has_room() and (visit := next(self._unstarted, None)):
+            name, node, value = visit
             self.start_node(name, node, value, self._joined)
         if not (self.live or self.stopping):
             outputs, named = self._outputs, not isinstance(self._fan, Map)
             self.fire("joined", dict(zip(self.nodes, outputs, strict=True)) if named else outputs)
 
-    def _room(self) -> int:
-        """How many places are free."""
-        free = self._places - len(self.live) + len(self._placeless)
-        return free if free > 0 and not self.stopping else 0
+    def _has_room(self) -> bool:
+        at_work = len(self.live) - len(self._placeless)
+        return at_work < self._fan.max_concurrency and not self.stopping
 
     def idle(self) -> bool:
         if not self._placeless:
@@ -360,7 +358,7 @@ class FanMachine(NodeHost):
             self.core.soon.append((self, operator.call, self._fill))
 
     def delays(self, child: Frame, go_on: Callable[[], None]) -> bool:
-        if child in self._placeless and (self._answered or not self._room()):
+        if child in self._placeless and (self._answered or not self._has_room()):
             self._answered.setdefault(child, []).append(go_on)
             return True
         self._placeless.discard(child)
@@ -371,9 +369,8 @@ class FanMachine(NodeHost):
             self._placeless.discard(child)
             self._answered.pop(child, None)
         at = child.rank - 1
-        if child.items:
-            self._made[at] = child.items
         if isinstance(child, Machine):
+            self._made[at] = child.items
             self.take_calls(child)
         if child.completed:
             self._outputs[at] = child.output
