@@ -85,7 +85,8 @@ class Effect:
     timeout: float | None = None
     gated = performed = keeps_busy = True
     started: bool
-    cancelled = secret = is_wait = False
+    cancelled: bool
+    secret = is_wait = False
     returns: Any
     """The type that its value is stored as."""
     exact = False

@@ -73,15 +73,15 @@ class Episode(ABC):
     begun: Container[str] = ()
     cut_off: frozenset[tuple[str, ...]] = frozenset()
     thread_id: str | None = None
-    owner = ""
     is_old = False
     _nested = _asides = answered = 0
-    acted = streaming = cancelled = dropped = closing = False
+    acted = streaming = cancelled = dropped = False
 
     def __init__(self, core: Core, scope: Scope | None, host: Any = None, key: str = "") -> None:
         self.core, self.host, self.key = core, host, key
         self.scope: Any = scope
         self._issued = self.busy = 0
+        self.owner, self.closing = "", False
         self.path: tuple[str, ...] = host.guest_path if host else ()
         self.pending: dict[str, Effect] = {}
         self.ready: list[Effect] = []
@@ -140,7 +140,8 @@ class Episode(ABC):
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
         self._issued = number = self._issued + 1
         effect.id = name = self.key + str(number)
-        effect.frame, effect.started = frame, False
+        effect.frame = frame
+        effect.started = effect.cancelled = False
         self.pending[name] = effect
         if frame.screens:
             effect.gated, effect.secret = False, True

@@ -73,7 +73,10 @@ class FunctionRun(Call):
     def start(self) -> None:
         name = self.machine.item_name or self.name
         self.put_on_record(Entry(name, None, self._input, self.episode.owner))
-        Call.start(self)
+        if self.core.journal or self.core.doubts:
+            Call.start(self)
+        else:
+            self.enter()
 
     def proceed(self) -> None:
         if self.core.replaying and self._was_refused_by_old_version():

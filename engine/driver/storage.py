@@ -24,7 +24,8 @@ _AS_LONG_AS_IT_TAKES = nullcontext()
 class Notice:
     """A notice that something has changed, which any number of tasks may be waiting for."""
 
-    awaited: anyio.Event | None = None
+    def __init__(self) -> None:
+        self.awaited: anyio.Event | None = None
 
     def send(self) -> None:
         event, self.awaited = self.awaited, None
