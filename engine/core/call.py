@@ -43,7 +43,6 @@ class Call(OnRecord):
         what: How an error names it.
         machine: The one that makes it.
         key: The id of its first effect.
-        value: What rows and the record get of its result.
         shares_doubts: It may repeat a call that another is repeating. A tool's claims cannot.
         in_doubt: It has started, and its result has not been taken.
         announced: Any forks have been told of the attempt that it is making.
@@ -62,7 +61,6 @@ class Call(OnRecord):
         self.key, self.entries = "", 0
         self.entry = self.came_to = None
         self.effect: RunCode | None = None
-        self.value: Any = None
 
     # What each kind of call says for itself.
 
@@ -78,6 +76,11 @@ class Call(OnRecord):
     def returns(self) -> Any:
         """The type of its result."""
         return Any
+
+    @property
+    def value(self) -> Any:
+        """What rows and the record get of its result."""
+        return self.output
 
     def make_effect(self) -> RunCode:
         raise NotImplementedError

@@ -121,8 +121,7 @@ class FunctionRun(Call):
         if self.causes:
             self.doubt()  # It came after the node's own limit.
         else:
-            self.output = self.value = value
-            self.completed = True
+            self.output, self.completed = value, True
             self.finish()
 
 

@@ -106,7 +106,7 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
         host, name, *_ = own.split(".")
         _set_aside(episode, _call(episode, episode.key + host), name, record)
     elif type(record) is Begin:
-        episode.begin(_effect(episode, record))
+        _begin(episode, record)
     elif type(record) is Charged:
         _charge(episode, record, billed)
     elif record.kind == "stop":
@@ -121,11 +121,27 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
     elif own == "0":
         episode.start()
     else:
-        effect = _effect(episode, record)
-        if record.reply and isinstance(effect, Ask):
-            effect.reply = Reply(record.reply)
-        outcome = _outcome(effect, record, record.withheld, billed.pop(effect.id, None))
-        episode.core.step(effect, outcome, record.at)
+        _step(episode, record, billed.pop(record.id, None))
+
+
+def _begin(episode: Episode, record: Begin) -> None:
+    effect = episode.pending.get(record.id)
+    if record.reserved:
+        is_same = isinstance(effect, CallModel)
+    else:
+        is_same = isinstance(effect, RunCode) and effect.name == record.name
+    if not (effect and is_same):
+        raise _other_than(effect)
+    episode.begin(effect)
+
+
+def _step(episode: Episode, record: Step, used: TokenUsage | None) -> None:
+    effect = episode.pending.get(record.id)
+    if effect is None or record.asked != (effect.interrupt.id if type(effect) is Ask else None):
+        raise _other_than(effect)
+    if record.reply and isinstance(effect, Ask):
+        effect.reply = Reply(record.reply)
+    episode.core.step(effect, _outcome(effect, record, record.withheld, used), record.at)
 
 
 def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) -> None:
@@ -134,8 +150,9 @@ def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) ->
         around = [f for f in episode.machine.under_way() if charge.path[: len(f.path)] == f.path]
         around[-1].scope.record(charge, below=episode.scope)
         return
-    request = _effect(episode, record)
-    assert isinstance(request, ModelStep)
+    request = episode.pending.get(record.id)
+    if not isinstance(request, ModelStep):
+        raise _other_than(request)
     episode.core.tick(charge.at)
     request.settle(None, None, sent=False)
     request.frame.scope.record(charge, below=episode.scope)
@@ -174,22 +191,11 @@ def _call(episode: Episode, key: str) -> Call:
     return call
 
 
-def _effect(episode: Episode, record: Begin | Charged | Step) -> Effect:
-    """The pending effect that a record is about, if it is still the same one."""
-    effect = episode.pending.get(record.id)
-    if type(effect) is Ask:
-        if type(record) is not Step or record.asked != effect.interrupt.id:
-            raise Misfit(f"it would now wait for {listed([effect.interrupt])}, unlike before")
-        return effect
-    if type(record) is Step:
-        fits = record.asked is None
-    elif type(record) is Charged or record.reserved:
-        fits = isinstance(effect, CallModel)
-    else:
-        fits = effect is not None and record.name == effect.name
-    if effect is None or not fits:
-        raise Misfit("its next step is a different one")
-    return effect
+def _other_than(pending: Effect | None) -> Misfit:
+    """A record is about something else than the effect that has its id now, if any has."""
+    if isinstance(pending, Ask):
+        return Misfit(f"it would now wait for {listed([pending.interrupt])}, unlike before")
+    return Misfit("its next step is a different one")
 
 
 def _contrast(episode: Episode, records: Sequence[Record]) -> str:

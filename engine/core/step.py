@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import RunError
@@ -75,10 +75,12 @@ class Core:
         self._posted: list[Callable[[], None]] = []
         self._waiting: dict[AwaitBudget, None] = {}
 
-    @cached_property
+    @property
     def run_id(self) -> str:
         """Most runs with no store never need one."""
-        return self._run_id if isinstance(self._run_id, str) else self._run_id()
+        if not isinstance(self._run_id, str):
+            self._run_id = self._run_id()
+        return self._run_id
 
     def expect(self, step: Step | None) -> None:
         """Replay `step` next. With None, go back to running."""

@@ -89,6 +89,10 @@ class ToolRun(Permit):
     def returns(self) -> Any:
         return self.tool.returns
 
+    @property
+    def value(self) -> Any:
+        return self.tool.value_of(self.output)
+
     def wrap(self, message: str) -> RunError:
         return ToolError(f"{self.what} {message}", tool=self.name)
 
@@ -270,7 +274,6 @@ class ToolRun(Permit):
 
     def end(self, status: ToolStatus, output: Any) -> None:
         self.status, self.output, self.completed = status, output, True
-        self.value = self.tool.value_of(output)
         self.finish()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.copies import copied
 from haltwise.engine.effects import (
@@ -146,11 +145,13 @@ def read_outcome(data: Json) -> Stored:
 
 def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage | None) -> Outcome:
     """A stored outcome as `effect` takes it. One of the wrong kind raises `AttributeError`."""
-    if isinstance(stored, (Cut, Suspended, Raised)):
+    if type(stored) in (Cut, Suspended, Raised):
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        return Returned(with_field(LLMResponse(WITHHELD) if withheld else found, "usage", used))
+        said = LLMResponse(WITHHELD) if withheld else found
+        reply = LLMResponse(said.text, said.calls, used, said.stop, said.native, said.reasoning)
+        return Returned(reply)
     if isinstance(effect, RunGuardrail):
         return Returned(
             None

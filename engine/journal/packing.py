@@ -105,19 +105,24 @@ class Unpacker:
     def message(self, data: Any) -> Any:
         if isinstance(data, int):
             return load_message(self._records[data]["reply"])
-        whole = dict(data)
-        for name, value in data.items():
-            if type(value) is int and name in ("content", "user"):
-                whole[name] = shown(_value(self._records[value]))
-            elif type(value) is not list:
-                continue
-            elif name == "result":
-                whole[name] = self._whole(value)[0]
-            elif name == "calls":
-                whole[name] = [*map(self._whole, value)]
-            elif name in ("user", "media"):
-                whole[name] = [*map(self._part, value)]
+        if "result" in data:
+            call = data["result"]
+            return self._result(self._whole(call)[0] if type(call) is list else call, data)
+        if "user" in data:
+            return load_message({"user": self._content(data["user"])})
+        return load_message({**data, "calls": [*map(self._whole, data.get("calls", ()))]})
+
+    def _result(self, call_id: Any, data: Json) -> Any:
+        whole = {**data, "result": call_id, "content": self._content(data["content"])}
+        if "media" in data:
+            whole["media"] = self._content(data["media"])
         return load_message(whole)
+
+    def _content(self, data: Any) -> Any:
+        """Text, the number of the record that has it, or a list of parts."""
+        if type(data) is int:
+            return shown(_value(self._records[data]))
+        return [*map(self._part, data)] if type(data) is list else data
 
     def _part(self, part: Json) -> Json:
         place = part.get("data")
@@ -147,8 +152,7 @@ class Unpacker:
             return ToolCallItem(agent, call)
         status, result, output, *nested = rest
         output = _value(self._records[output]) if isinstance(output, int) else output[0]
-        message = self.message({**result, "result": call.id})
-        inner = tuple(map(self.item, nested))
+        message, inner = self._result(call.id, result), tuple(map(self.item, nested))
         denial = Denial.of(*result["denial"]) if "denial" in result else None
         return ToolResultItem(agent, call, status, message, output, inner, denial)
 

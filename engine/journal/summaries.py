@@ -12,9 +12,7 @@ from typing import Any
 
 from haltwise.engine.content import readable
 from haltwise.engine.interrupts import Interrupt
-from haltwise.engine.items import (
-    RunItem,
-)
+from haltwise.engine.items import RunItem
 from haltwise.engine.journal.carry import Carry, common_start, dump_changes
 from haltwise.engine.journal.codec import Json, dump_error
 from haltwise.engine.journal.packing import Packer

@@ -182,7 +182,6 @@ class Thread:
         length: How many lines it has.
     """
 
-    unheard = False
     fork: Json | None = None
     forked_under: Json | None = None
     copied = 0
@@ -190,7 +189,7 @@ class Thread:
     def __init__(self, lines: Sequence[str] = ()) -> None:
         self.prompts: list[StoredPrompt] = []
         self.outline: Any = None
-        self.length = 0
+        self.length, self.unheard = 0, False
         self._named: dict[str, int] = {}
         self._known = 0, FRESH
         """What so many ended prompts have led to."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -62,21 +61,17 @@ class Journal:
 
     Args:
         outline: That of the thread's last prompt.
-        shared: As reading `stored` has left it.
+        shared: As reading `stored` has left it, so that its numbers go on.
         stored: The records that the prompt has already, if it is being resumed.
         preface: Lines to store ahead of its next records.
-
-    Args:
-        shared: One that has been through `read` with `stored`, so that its numbers go on.
 
     Attributes:
         taken: How many of `records` have been handed to the store.
         expected: In a replay: the step in hand.
+        guardrails: Those that the prompt began with. A step names its own only where they differ.
         reserving: The requests that have a reservation on the ledger, oldest first.
     """
 
-    expected: Step | None = None
-    _expected_labels: Collection[str] = ()
     _first: _Draft | None = None
     _screening = False
 
@@ -84,6 +79,9 @@ class Journal:
         self, outline: Any, shared: Shared, stored: Sequence[Json] = (), preface: Sequence[str] = ()
     ) -> None:
         self._preface = preface
+        self.expected: Step | None = None
+        self._expected_labels: Collection[str] = ()
+        self.guardrails = guardrails_in(outline) if stored else {}
         self.records, self.taken = list(stored), len(stored)
         self._outline, self._shared = outline, shared
         self._held: Counter[int] = Counter()
@@ -94,11 +92,6 @@ class Journal:
         self._inputs: set[str] = set()
         self.reserving: dict[CallModel, None] = {}
         self._judges: list[Effect] = []
-
-    @cached_property
-    def guardrails(self) -> dict[tuple[str, str, str], list[str] | None]:
-        """Those that the prompt began with. A step names its guardrails only where they differ."""
-        return guardrails_in(self._outline)
 
     # For the store.
 
@@ -187,7 +180,7 @@ class Journal:
         self.note(format=FORMAT, noted=True, **fields, **_named(prompt_id))
         if outline != self._outline:
             self.note(outline=outline)
-        self._outline = outline
+        self.guardrails = guardrails_in(outline)
 
     def note(self, **fields: Any) -> None:
         self._step.record.update(fields)
