@@ -202,7 +202,7 @@ class Run(Reporting, Generic[OutputT]):
             if records:
                 run.begun = {each.name for each in records if isinstance(each, Begin)}
                 with reading():
-                    replay.replay(run, records)
+                    replay.replay(run, [*records])
             else:
                 run.start()
             run.machine.rank = host.next_rank()

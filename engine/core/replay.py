@@ -34,14 +34,17 @@ from haltwise.providers.llm import LLMResponse
 from haltwise.states.errors import CallbackError, CheckpointError
 
 
-def replay(episode: Episode, records: Sequence[Record]) -> None:
+def replay(episode: Episode, records: list[Record]) -> None:
+    """It empties `records` as it goes, so that a long prompt is not in memory twice."""
     core, now = episode.core, episode.core.now
     assert core.journal
     # The scopes above a nested run have had its spending already, from the journal.
     above = (episode.scope.turns, episode.scope.tool_calls) if episode.scope else (0, 0)
     billed: dict[str, TokenUsage] = {}
     try:
-        for at, record in enumerate(records):
+        records.reverse()
+        while records:
+            record = records.pop()
             if type(record) is Step:
                 core.now = record.at
                 core.expect(record)
@@ -49,7 +52,7 @@ def replay(episode: Episode, records: Sequence[Record]) -> None:
             try:
                 _apply(episode, record, billed)
             except Misfit as misfit:
-                raise changed(f"{misfit}. {_contrast(episode, records[at : at + 2])}") from None
+                raise changed(f"{misfit}. {_contrast(episode, [record, *records[-1:]])}") from None
     finally:
         core.expect(None)
         core.tick(now)
@@ -156,7 +159,7 @@ def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) ->
     episode.core.tick(charge.at)
     request.settle(None, None, sent=False)
     request.frame.scope.record(charge, below=episode.scope)
-    if not charge.estimated:
+    if request.frame.scope.capped and not charge.estimated:  # Only a ceiling reads it again.
         billed[request.id] = charge.used
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.copies import copied
 from haltwise.engine.effects import (
@@ -149,9 +150,8 @@ def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage 
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        said = LLMResponse(WITHHELD) if withheld else found
-        reply = LLMResponse(said.text, said.calls, used, said.stop, said.native, said.reasoning)
-        return Returned(reply)
+        reply = LLMResponse(WITHHELD) if withheld else found
+        return Returned(with_field(reply, "usage", used) if reply.usage is not used else reply)
     if isinstance(effect, RunGuardrail):
         return Returned(
             None
