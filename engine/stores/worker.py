@@ -85,16 +85,15 @@ class Worker(ABC):
         """Forget what was inherited, and leave the parent's use of it undisturbed."""
 
     async def run(self, task: Any) -> Any:
-        done: asyncio.Event | anyio.Event
         if loop := asyncio._get_running_loop():  # anyio takes much longer to find that out.
-            done = asyncio.Event()
-            job = Job(task, partial(loop.call_soon_threadsafe, done.set))
+            future = loop.create_future()
+            self.submit(job := Job(task, partial(loop.call_soon_threadsafe, _resolve, future)))
+            await future
         else:
             trio: Any = current_token().native_token
             done = anyio.Event()
-            job = Job(task, partial(trio.run_sync_soon, done.set))
-        self.submit(job)
-        await done.wait()
+            self.submit(job := Job(task, partial(trio.run_sync_soon, done.set)))
+            await done.wait()
         if job.error:
             raise job.error
         return job.value
@@ -162,6 +161,11 @@ class Worker(ABC):
             if job.notify:
                 with suppress(RuntimeError):  # Its event loop has closed.
                     job.notify()
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.cancelled():
+        future.set_result(None)
 
 
 _workers: WeakSet[Worker] = WeakSet()
