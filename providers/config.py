@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, get_args
 
 from haltwise.budgets.config import require_amount, require_count, require_type
@@ -127,7 +128,7 @@ class LLMConfig:
 
     @property
     def _quick(self) -> LLMRetryPolicy:
-        return LLMRetryPolicy(self.num_retries)
+        return _quick_policy(self.num_retries)
 
     @property
     def _policy(self) -> LLMRetryPolicy:
@@ -135,4 +136,5 @@ class LLMConfig:
 
 
 _NO_POLICY = LLMRetryPolicy(0)
+_quick_policy = lru_cache(LLMRetryPolicy)
 DEFAULT_CONFIG = LLMConfig()

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from haltwise.states import counters
@@ -88,6 +89,10 @@ def counted(agent: str, stage: Stage, edge: Edge) -> tuple[Op, ...]:
     return counters.state_turn(agent, stage.declared.max_turns) if "turn" in edge.spends else ()
 
 
+_plain_edge = lru_cache(Edge)
+"""Most agents have no states, and so the same rows."""
+
+
 def agent_table(plan: Plan, rows: Sequence[tuple[Row, str, Handoff | None]]) -> Table:
     """`rows` are the user's, each with the name of its event and the handoff that it makes."""
     name, phases, edges = plan.agent.name, dict[str, str](), list[Edge]()
@@ -95,8 +100,9 @@ def agent_table(plan: Plan, rows: Sequence[tuple[Row, str, Handoff | None]]) -> 
     for state, stage in plan.stages.items():
         at = {phase: place(state, phase) for phase in (*PHASES, "done")}
         phases |= {at[phase]: phase for phase in PHASES}
+        made = Edge if state else _plain_edge
         own = [
-            Edge(at[source], edge.event, at[edge.to], edge.spends, ops)
+            made(at[source], edge.event, at[edge.to], edge.spends, ops)
             for edge in RUN
             if stage.can_reply or edge.event not in ("reply", "denied")
             for ops in [counted(name, stage, edge)]

@@ -41,6 +41,7 @@ EXITS = (FINISHED, FAILED, UNFINISHED, OUT_OF_TURNS)
 TURNS_LEFT = Var("left", "turns")
 CALLS_LEFT = Var("left", "tool calls")
 EMPTY: Env = frozenset()
+_NO_BUDGET = BudgetConfig()
 
 LINE = 100
 """The length of one printed line of a trace. Smaller lengths break ties between traces."""
@@ -59,6 +60,7 @@ def take(var: Var) -> Op:
 
 
 NO_TURNS = require(TURNS_LEFT, lambda left: left == 0)
+_TURNS_REMAIN = require(TURNS_LEFT, lambda left: left != 0)
 
 
 def apply(ops: Sequence[Op], env: Env, tracked: Container[Var]) -> Env | None:
@@ -115,7 +117,7 @@ class Child:
 
     @cached_property
     def limits(self) -> dict[Var, int]:
-        budget = self.budget or BudgetConfig()
+        budget = self.budget or _NO_BUDGET
         turns = (self.max_turns, self.flow.allowances.get(TURNS_LEFT), budget.turn_budget)
         limits = {
             TURNS_LEFT: min((each for each in turns if each is not None), default=None),
@@ -209,7 +211,7 @@ class Flow:
 
     def _after_child_ran_out(self, at: Location) -> Iterator[Move]:
         """A child ran out of turns. If this flow has some left, only the child has failed."""
-        yield Move((*at[:-1], FAILED), ops=(require(TURNS_LEFT, lambda left: left != 0),))
+        yield Move((*at[:-1], FAILED), ops=(_TURNS_REMAIN,))
         move = self.run_out(at)
         move.ops = (NO_TURNS,)
         yield move

@@ -67,14 +67,7 @@ class Reach:
 
     def named(self, name: str) -> list[Location]:
         """The locations whose moves come from the flow's method of that name."""
-        return self._by_name.get(name, [])
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[Location]]:
-        found: dict[str, list[Location]] = {}
-        for at in self.ahead:
-            found.setdefault(at[0], []).append(at)
-        return found
+        return [at for at in self.ahead if at[0] == name]
 
     @cached_property
     def variables(self) -> set[Var]:
