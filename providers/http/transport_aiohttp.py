@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import select
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from io import BytesIO
 from ssl import SSLContext
 from typing import Any, Self
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -74,31 +73,28 @@ class _Connector(aiohttp.TCPConnector):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self._readable: WeakKeyDictionary[object, Callable[[], object]] = WeakKeyDictionary()
+        self._used = WeakSet[object]()
 
     async def connect(self, *args: Any, **options: Any) -> Connection:
         while True:
             connection = await super().connect(*args, **options)
-            readable = self._readable.get(connection.protocol)
-            if readable is None:
-                # A new TLS connection has session tickets to read, so only a used one is tested.
-                if (transport := connection.transport) and not transport.is_closing():
-                    self._readable[connection.protocol] = _test_for_input(transport)
+            # A new TLS connection has session tickets to read, so only a used one is tested.
+            if connection.protocol not in self._used:
+                self._used.add(connection.protocol)
                 return connection
             # Between requests, all that there can be to read is that it has been closed.
-            if not readable():
+            if (transport := connection.transport) and not _is_readable(transport):
                 return connection
             connection.close()
 
 
-def _test_for_input(transport: asyncio.Transport) -> Callable[[], object]:
-    """A function that tells whether the transport's socket is readable."""
+def _is_readable(transport: asyncio.Transport) -> bool:
     socket = transport.get_extra_info("socket")
     if not hasattr(select, "poll"):  # Windows. Elsewhere, select() fails on high descriptors.
-        return lambda: select.select([socket], [], [], 0)[0]
+        return bool(select.select([socket], [], [], 0)[0])
     poller = select.poll()
     poller.register(socket, select.POLLIN)
-    return partial(poller.poll, 0)
+    return bool(poller.poll(0))
 
 
 class _Response(aiohttp.ClientResponse):
