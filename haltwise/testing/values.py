@@ -34,6 +34,8 @@ _FORMATS: dict[str, Strategy] = {
     **dict.fromkeys(("uuid", "uuid4"), st.uuids(version=4).map(str)),
 }
 _FORMATS["date-time"] |= _FORMATS["date-time"].map("{}Z".format)
+_CHARACTERS = st.characters(exclude_categories=["Cs"])
+"""The same as the default, which takes a second to work out wherever Hypothesis has no cache."""
 _ITEMS = 4
 _BATCH = 8
 """Values for each Hypothesis example, which costs more than the values do."""
@@ -48,8 +50,8 @@ class Values:
         numbers = [n for n in wanted if type(n) in (int, float) and math.isfinite(n)]
         self._numbers = [n + by for n in numbers for by in (0, 1, -1)]
         self._words = st.sampled_from(words or ["a"])
-        within = st.tuples(st.text(max_size=4), self._words).map(" ".join)
-        self.text: Strategy = st.one_of(st.text(max_size=12), self._words, within)
+        within = st.tuples(st.text(_CHARACTERS, max_size=4), self._words).map(" ".join)
+        self.text: Strategy = st.one_of(st.text(_CHARACTERS, max_size=12), self._words, within)
         scalars = self.text | st.booleans() | self._number({}, True) | st.none()
         fields = st.dictionaries(self._words, scalars, max_size=_ITEMS)
         # Every pool has the simplest value, so with lists first there is always one for a Map.
