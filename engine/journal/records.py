@@ -40,7 +40,7 @@ class Begin:
     """An effect is about to start.
 
     Attributes:
-        reserved: For a request: what to charge if it is never settled.
+        reserved: For a request: the record of what to charge if it is never settled.
         input: For a tool, node or hook: the digest of what it is given.
         key: Its idempotency key, where that is an earlier call's.
         given: A node's input: a value's record, or the id of the step that has it.
@@ -53,7 +53,7 @@ class Begin:
     id: str
     path: tuple[str, ...]
     name: str
-    reserved: Charge | None
+    reserved: Json | None
     input: str | None = None
     key: str | None = None
     given: Json | str | None = None
@@ -209,8 +209,7 @@ def _summary(data: Json, _: Shared) -> Summary:
 
 
 def _ahead(data: Json, _: Shared) -> Charged:
-    reserved = _load_charge(data, *Shared().load(data["by"]))
-    return Charged(data["id"], replace(reserved, estimated=True, error="lost"), alone=True)
+    return Charged(data["id"], _lost(data, *Shared().load(data["by"])), alone=True)
 
 
 def _charged(data: Json, shared: Shared) -> Charged:
@@ -220,7 +219,7 @@ def _charged(data: Json, shared: Shared) -> Charged:
 def _begin(data: Json, shared: Shared) -> Begin:
     path, name = shared.load(data["by"])
     if "used" in data:
-        return Begin(data["id"], path, name, _load_charge(data, path, name))
+        return Begin(data["id"], path, name, data)
     get = data.get
     noted = get("input"), get("key"), get("given"), get("shared", ()), get("checks")
     return Begin(data["id"], path, name, None, *noted, "again" in data, get("node"))
@@ -296,6 +295,10 @@ def _load_charge(data: Json, path: tuple[str, ...], model: str) -> Charge:
     return Charge(path, model, data.get("at", 0), used, cost, "estimated" in data, error, accounts)
 
 
+def _lost(data: Json, path: tuple[str, ...], model: str) -> Charge:
+    return replace(_load_charge(data, path, model), estimated=True, error="lost")
+
+
 def interrupts_in(records: Sequence[Record]) -> Iterator[Interrupt]:
     for record in records:
         if type(record) is Step:
@@ -307,13 +310,14 @@ def interrupts_in(records: Sequence[Record]) -> Iterator[Interrupt]:
 
 def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:
     """What to charge for the requests that began and were never settled."""
-    unsettled: dict[str, Charge] = {}
+    unsettled: dict[str, tuple[Json, tuple[str, ...], str]] = {}
     for record in records:
         if isinstance(record, Charged | Step):  # One that was never sent has no charge.
             unsettled.pop(record.id, None)
         elif isinstance(record, Begin) and record.reserved:
-            unsettled[record.id] = replace(record.reserved, at=at, estimated=True, error="lost")
-    return [Charged(*each) for each in unsettled.items()]
+            unsettled[record.id] = record.reserved, record.path, record.name
+    with reading():
+        return [Charged(key, replace(_lost(*each), at=at)) for key, each in unsettled.items()]
 
 
 class Shared:
