@@ -1,13 +1,7 @@
-"""A call to the user's code that may have effects: a tool, a graph's function or a hook.
-
-A call whose result is never taken is in doubt. Its repeat keeps its idempotency key, and unless
-the code is idempotent, waits for a human first.
-"""
+"""A call to the user's code that may have effects: a tool, a graph's function or a hook."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,11 +11,10 @@ from haltwise.engine.content import digest
 from haltwise.engine.copies import TooLong
 from haltwise.engine.core.announcing import announce
 from haltwise.engine.core.asking import ask
+from haltwise.engine.core.doubtable import Doubtable
 from haltwise.engine.core.frame import Frame
 from haltwise.engine.core.guests import Guests, unwrapped
-from haltwise.engine.core.on_record import OnRecord
 from haltwise.engine.core.progress import report_progress
-from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import (
     Cut,
     Effect,
@@ -36,25 +29,18 @@ from haltwise.engine.resolver import ENDS_THE_TREE
 from haltwise.states.errors import CheckpointError, OutcomeUnknown, RunCancelled
 
 
-class Call(OnRecord):
+class Call(Doubtable):
     """One call. It ends in `returned`, `raised` or `cut_off`, which subclasses give a meaning.
 
     Attributes:
         what: How an error names it.
         machine: The one that makes it.
-        key: The id of its first effect.
         shares_doubts: It may repeat a call that another is repeating. A tool's claims cannot.
-        in_doubt: It has started, and its result has not been taken.
-        announced: Any forks have been told of the attempt that it is making.
     """
 
     is_call = shares_doubts = True
-    in_doubt = was_cut_off = _approved = announced = False
-    name: str
+    was_cut_off = False
     machine: Any
-    _given_key = ""
-    _inner: list[Call] | None = None
-    _heir_of: Doubt | None = None
 
     def __init__(self, parent: Frame, label: str | None = None) -> None:
         Frame.__init__(self, parent, label)
@@ -69,10 +55,6 @@ class Call(OnRecord):
         raise NotImplementedError
 
     @property
-    def idempotent(self) -> bool:
-        return False
-
-    @property
     def returns(self) -> Any:
         """The type of its result."""
         return Any
@@ -84,15 +66,6 @@ class Call(OnRecord):
 
     def make_effect(self) -> RunCode:
         raise NotImplementedError
-
-    def input_digest(self) -> str:
-        raise NotImplementedError
-
-    def is_repeat_of(self, doubt: Doubt) -> bool:
-        return doubt.name == self.name and doubt.input == self.input_digest()
-
-    def as_doubt(self) -> Doubt:
-        return Doubt(self.idempotency_key, self.name, self.path, input=self.input_digest())
 
     def interrupt(self, kind: Any) -> Interrupt:
         """What a human is asked about it."""
@@ -145,19 +118,6 @@ class Call(OnRecord):
                 return False
         return True
 
-    def would_repeat(self) -> Doubt | None:
-        """The doubt that it would take up now, if it has neither taken one up nor started."""
-        if self.key or self.repeats or self._heir_of:
-            return None
-        return self.core.free_doubt(self.is_repeat_of)
-
-    def _may_repeat(self, doubt: Doubt) -> bool:
-        """Unasked: it is idempotent, or a human has approved the repeat of a call around it."""
-        return (self.idempotent and doubt.keyed) or any(
-            each._approved and (each.hosting or each.idempotency_key == doubt.within)
-            for each in self._around()
-        )
-
     def ask_about_repeat(self) -> None:
         if self.core.durable:
             self._ask_what_happened()
@@ -206,12 +166,6 @@ class Call(OnRecord):
     def overtaken(self) -> None:
         """Another call has just taken its claims, or made an attempt whose outcome is unknown."""
         self.fail(self.unknown("has been tried in another branch or a fork of this thread"))
-
-    @property
-    def idempotency_key(self) -> str:
-        if self.repeats:
-            return self.repeats.key
-        return self._given_key or (self.key and f"{self.core.run_id}-{self.key}")
 
     def begin_fields(self, effect: Effect) -> dict[str, Any]:
         if effect is not self.effect:  # One of its guardrails.
@@ -278,10 +232,6 @@ class Call(OnRecord):
         else:
             self.unsure(how, said)
 
-    def _host_is_approved(self) -> bool:
-        """A human has said to run again the code that started this call's run."""
-        return any(each._approved and each.hosting for each in self._around())
-
     def finish(self) -> None:
         if self.in_doubt:
             self.doubt()
@@ -302,59 +252,7 @@ class Call(OnRecord):
         super().empty()
         self.effect = None  # Code that timed out may yet try to start a run under it.
 
-    # Doubt.
-
-    def doubt(self) -> None:
-        """Its result will not be taken, and so neither will those of the calls that it made."""
-        self.in_doubt, self.announced = True, False
-        if self.came_to == "ok":
-            self.came_to = "withheld"
-        if self.core.replaying:
-            return
-        own = self._keyed_doubt()
-        if self.finished and (entry := self.core.record.find(own.key)) and entry.status == "ok":
-            entry.end("withheld")
-        self.core.doubt(own)
-        for call in self._inner or ():
-            if call.finished and not call.in_doubt:
-                # Its own `idempotent` vouches for what it does again.
-                if call.idempotent or not self.idempotent:
-                    call.doubt_within(own.key)
-            elif self.hosting and not self.idempotent:
-                # Such code cannot pause, so what a human says of it covers this call too.
-                call.doubt_within(own.key)
-
-    def doubt_within(self, key: str) -> None:
-        """It was a part of the call or node with `key`, whose result will not be taken."""
-        self.core.doubt(replace(self._keyed_doubt(), within=key, place=None))
-
-    def leave_key(self, within: str) -> None:
-        """The agent or node that made it has failed, so a second attempt would not know of it."""
-        if not self.in_doubt and (self.idempotent or self.came_to == "ok"):
-            left = replace(self._keyed_doubt(), only_key=None if self.idempotent else True)
-            self.core.doubt(replace(left, within=within, place=None))
-
-    def leave_inner_keys(self, within: str) -> None:
-        for call in self._inner or ():
-            call.leave_key(within)
-
-    def _keyed_doubt(self) -> Doubt:
-        if self.entry and not self.entry.key:
-            self.entry.know_as(self.idempotency_key)
-        return self.as_doubt()
-
-    def settle(self) -> None:
-        """It is known which way it went."""
-        self.in_doubt = False
-        if self.core.doubts:
-            self.core.settle(self.idempotency_key)
-
-    def _around(self) -> Iterator[Call]:
-        return (each for each in self.lineage() if isinstance(each, Call) and each is not self)
-
-    def _note_inner(self, call: Call) -> None:
-        self._inner = self._inner or []
-        self._inner.append(call)
+    # When nobody knows how it ended.
 
     def unsure(self, how: Cut, said: OutcomeUnknown | None = None) -> None:
         """It may have had its effect. Where the run can wait, a human decides."""

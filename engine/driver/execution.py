@@ -14,6 +14,7 @@ import anyio.from_thread
 
 from haltwise.budgets.errors import UsageError, describe
 from haltwise.budgets.ledger import TIME_LIMITS
+from haltwise.engine.beginning import host_of
 from haltwise.engine.checkpointer import Checkpointer, Claim
 from haltwise.engine.driver.launch import Launch
 from haltwise.engine.driver.listeners import OBSERVERS, Feed, Immediate, Listener
@@ -24,7 +25,7 @@ from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.interrupts import Paused
 from haltwise.engine.parent import Parent
 from haltwise.engine.result import RunResult
-from haltwise.engine.run import Run, host_of
+from haltwise.engine.run import Run
 from haltwise.providers.llm import user_code
 from haltwise.states.callback import is_async
 from haltwise.states.errors import CallbackError, CheckpointError, RunCancelled

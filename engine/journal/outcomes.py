@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
@@ -147,7 +147,7 @@ def read_outcome(data: Json) -> Stored:
 def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage | None) -> Outcome:
     """A stored outcome as `effect` takes it. One of the wrong kind raises `AttributeError`."""
     if type(stored) in (Cut, Suspended, Raised):
-        return stored
+        return cast(Outcome, stored)
     found: Any = stored
     if isinstance(effect, CallModel):
         reply = LLMResponse(WITHHELD) if withheld else found
