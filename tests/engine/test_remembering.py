@@ -15,7 +15,9 @@ from haltwise import (
     Swarm,
     UsageError,
     UserMessage,
+    function_tool,
 )
+from haltwise.providers.phrases import PHRASES
 from haltwise.testing import ScriptedLLM, call
 from tests.engine.kit import agent, chain, tool
 from tests.engine.stores import thread
@@ -94,6 +96,24 @@ async def test_abandoning_keeps_its_state_and_a_history_that_a_provider_takes(go
     await saved["checkpointer"].abandon("t")
     assert ((await go(graph, "Hi.", **saved)).final_output, log) == ("known", [])
     assert sent(desk).endswith("Pay.\n\nNot run.\nHi.")
+
+
+async def test_after_abandoning_no_node_is_sent_the_result_of_anothers_call(go):
+    numbers, calls = iter("12"), [call("pay"), call("number")]
+
+    @function_tool
+    async def number():
+        return f"Number {next(numbers)}."
+
+    model = ScriptedLLM(lambda request: calls if len(request.messages) == 1 else "Bye.")
+    desk = Agent("desk", llm=model, tools=[tool("pay", requires_approval=True), number])
+    both = Parallel(a=Node(desk, remember=True), b=Node(desk, remember=True))
+    saved, graph = thread(), chain(both=both)
+    assert (await go(graph, **saved)).status == "paused"
+    await saved["checkpointer"].abandon("t")
+    assert (await go(graph, **saved)).status == "completed"
+    told = [[each.text for each in request.messages[2:4]] for request in model.requests[2:]]
+    assert told == [[PHRASES.not_run, PHRASES.unknown]] * 2
 
 
 @pytest.mark.parametrize("side", ["input_guardrails", "output_guardrails"])
