@@ -87,8 +87,6 @@ class Effect:
     started: bool
     cancelled: bool
     secret = is_wait = False
-    returns: Any
-    """The type that its value is stored as."""
     exact = False
     """Its value goes on to other code, so it must come back from the store unchanged."""
 
@@ -167,6 +165,7 @@ class RunCode(Effect):
 
     Attributes:
         value: The one value that a node, guardrail or hook is given.
+        returns: The type that its result is stored as.
         keeps_value: What it returns is data, which the run keeps.
         for_model: A model is sent all of that.
     """
@@ -299,12 +298,14 @@ class Ask(Effect):
     """An `interrupt` to put to a human. Drivers leave it open, and the run pauses.
 
     Attributes:
+        returns: The type of an answer.
         vet: Raises `UsageError` for corrected arguments that its call cannot take.
         written: Its call's arguments as JSON text, from before they were validated.
         reply: The user's message that has decided it, if one has.
     """
 
     interrupt: Interrupt
+    returns: Any
     vet: Callable[[dict[str, Any]], None] | None = None
     written: str | None = None
     reply: Reply | None = None

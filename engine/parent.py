@@ -8,7 +8,6 @@ began inside one user's tool goes on to serve other users.
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import os
 import sys
@@ -20,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from haltwise.engine.copies import UNCHANGING, copied
+from haltwise.engine.event_loops import current_task
 from haltwise.engine.interrupts import Paused
 from haltwise.providers.llm import user_code
 from haltwise.states.context import RunContext
@@ -74,7 +74,7 @@ class Parent:
 
     async def wait(self, code: Callable[[], Awaitable[Any]], task: object = None) -> Any:
         """Call async code, and await it in this task, which a caller that knows it may name."""
-        token, self._own_task = user_code.set(self), task or _current_task()
+        token, self._own_task = user_code.set(self), task or current_task()
         try:
             work = code()
             del code  # With its copy of the arguments, which a long wait would keep.
@@ -90,7 +90,7 @@ class Parent:
         """Whether this is the code's own task or thread, and not one that only inherited it."""
         if self._own_thread is not None:
             return self._own_thread == threading.get_ident()
-        return self._own_task is not None and self._own_task is _current_task()
+        return self._own_task is not None and self._own_task is current_task()
 
     @property
     def in_other_process(self) -> bool:
@@ -105,13 +105,6 @@ def _raise_any_pause(group: BaseExceptionGroup[BaseException]) -> None:
     """A task group wraps the pause of one of its tasks, and drivers catch only a plain one."""
     if group.subgroup(Paused):
         raise Paused from group
-
-
-def _current_task() -> object:
-    if loop := asyncio._get_running_loop():
-        return asyncio.current_task(loop)
-    trio = sys.modules.get("trio")
-    return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else None
 
 
 _process = os.getpid()

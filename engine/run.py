@@ -203,13 +203,13 @@ class Run(Beginning, Generic[OutputT]):
 
     def discard(self) -> None:
         """Its driver is done with it. A pause that is stored goes on from the store."""
-        paused = () if self.machine.finished else [*self.machine.under_way()]
+        waiting = () if self.machine.finished else [*self.machine.under_way()]
         # The runs that its code started may still be unwinding, in tasks of their own.
-        is_needed = paused and (not self.core.durable or any(each.hosting for each in paused))
-        if not (is_needed or self.core.is_reachable):
+        may_go_on = waiting and (not self.core.durable or any(each.hosting for each in waiting))
+        if not (may_go_on or self.core.is_reachable):
             self.machine.discard()
-            for frame in paused:
-                frame.empty()
+            for frame in waiting:
+                frame.clear()
             del self.machine, self.core.root
 
     # What it has come to.

@@ -82,7 +82,7 @@ def put(var: Var, value: Any) -> Op:
 
 
 def shared_limit(each_ops: Iterable[Iterable[Op]]) -> float:
-    """How often they can be applied in all, in one run, by a limit that each of them spends."""
+    """The lowest limit, for one run, that every one of these edges' ops counts against."""
     spent = [
         {(op.var, op.limit) for op in ops if op.counts and op.var.lifetime != "visit"}
         for ops in each_ops

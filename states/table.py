@@ -127,7 +127,7 @@ class _Transition(transitions.Transition):
 class _Machine(transitions.Machine):
     """The library's machine, for cursors that hold their state as a `Position`."""
 
-    # Properties in the library, which each trigger reads.
+    # The library has these as properties, and each trigger reads them. Slots are quicker.
     __slots__ = ("finalize_event", "prepare_event")
     has_queue: Any = False
     get_model_state: Any = attrgetter("position")

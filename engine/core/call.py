@@ -248,8 +248,8 @@ class Call(Doubtable):
             self.episode.calls.pop(self.key, None)
         Frame.finish(self)
 
-    def empty(self) -> None:
-        super().empty()
+    def clear(self) -> None:
+        super().clear()
         self.effect = None  # Code that timed out may yet try to start a run under it.
 
     # When nobody knows how it ended.

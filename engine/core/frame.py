@@ -206,7 +206,7 @@ class Frame:
         """Its run has ended, and nobody has a use for it: let go of what points back at it."""
         self.scope.discard()
 
-    def empty(self) -> None:
+    def clear(self) -> None:
         """As `discard`, for a frame of a paused run. Nearly all that it holds points back at it."""
         vars(self).clear()
 

@@ -75,7 +75,7 @@ class NodeHost(Machine):
 
     @property
     def _goes_on(self) -> bool:
-        """Whether anything may: it, a machine above it, the code around its run, or a thread."""
+        """Whether anything can run after that node fails: in this run, around it or in a thread."""
         above = self.node_calls is not None or self.episode.host or self.core.journal
         return self.catches or bool(above)
 

@@ -45,7 +45,8 @@ class Core:
         is_reachable: The user's code has had a `RunContext`, which it may use after the run.
         replays_unusual: The step that is being replayed has a decision that is not `_USUAL`, such
             as a policy's. The replay must follow it, though today's definition may have no policy.
-        takes_rare_decisions: This step is being recorded, or its record has a `rare` decision.
+        takes_rare_decisions: This step is being recorded, or `replays_unusual`. If not, a
+            `rare` decision would give None, so a turn saves itself the asking.
         to_cancel: Effects that the driver must cancel. It empties this list.
         stepped: The nested runs that have taken a step. The driver empties this too.
     """

@@ -16,13 +16,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 
 from haltwise.engine.effects import Raised, Returned
+from haltwise.engine.event_loops import asyncio_loop
 
 _LINGER = 10
 """Seconds that a thread waits for more work."""
@@ -31,13 +32,14 @@ _Ended = deque[tuple[asyncio.Future[Any], Any]]
 """The outcomes that one event loop has yet to take."""
 _Job = tuple[Context, Callable[[], Any], asyncio.Future[Returned | Raised], _Ended]
 _idle: list[SimpleQueue[_Job]] = []
+_ended: WeakValueDictionary[asyncio.AbstractEventLoop, _Ended] = WeakValueDictionary()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def in_thread(call: Callable[[], Any]) -> Any:
-    done = await (_on_asyncio if asyncio._get_running_loop() else _on_anyio)(call)
+    done = await (_on_asyncio if asyncio_loop() else _on_anyio)(call)
     if isinstance(done, Raised):
         raise done.error
     return done.value
@@ -45,7 +47,9 @@ async def in_thread(call: Callable[[], Any]) -> Any:
 
 async def _on_asyncio(call: Callable[[], Any]) -> Returned | Raised:
     context, loop = copy_context(), asyncio.get_running_loop()
-    future = loop.create_future()
+    future, ended = loop.create_future(), _ended.get(loop)
+    if ended is None:
+        ended = _ended[loop] = deque()
     if sniffio := sys.modules.get("sniffio"):  # The thread is not inside this event loop.
         context.run(sniffio.current_async_library_cvar.set, None)
     try:
@@ -53,15 +57,9 @@ async def _on_asyncio(call: Callable[[], Any]) -> Returned | Raised:
     except IndexError:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="haltwise-tool", daemon=True).start()
-    inbox.put((context, call, future, _ended_on(loop)))
+    inbox.put((context, call, future, ended))
     outcome: Returned | Raised = await future
     return outcome
-
-
-@lru_cache(maxsize=8)
-def _ended_on(loop: asyncio.AbstractEventLoop) -> _Ended:
-    """A loop that gets a second one is only woken more often."""
-    return deque()
 
 
 async def _on_anyio(call: Callable[[], Any]) -> Returned | Raised:

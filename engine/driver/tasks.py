@@ -13,6 +13,8 @@ from typing import Any, TypeVar, cast
 import anyio
 from anyio.abc import TaskGroup
 
+from haltwise.engine.event_loops import asyncio_loop
+
 T = TypeVar("T")
 
 
@@ -34,7 +36,7 @@ _detached: set[asyncio.Task[None]] = set()
 
 def detach(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Start `work` in a task that its caller need not wait for. It must raise nothing."""
-    if loop := asyncio._get_running_loop():
+    if loop := asyncio_loop():
         _detached.add(task := loop.create_task(work()))
         task.add_done_callback(_detached.discard)
     else:

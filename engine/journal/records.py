@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from operator import itemgetter
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, final
 
 from haltwise.budgets.ledger import Charge
@@ -31,7 +32,7 @@ FORMAT = 1
 
 encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 SCREENING = encode({"t": "screening"})
-_NOTHING: Mapping[str, Any] = {}
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
 @final
@@ -232,6 +233,7 @@ def _step(data: Json, shared: Shared) -> Step:
     if not _RARE_NAMES.isdisjoint(data):
         for name in _RARE_NAMES.intersection(data):
             setattr(step, name, _RARE_FIELDS[name](data[name]))
+    if step.asked:
         step.reply = reply_in(data)
     return step
 

@@ -23,6 +23,8 @@ from weakref import WeakSet
 import anyio
 from anyio.lowlevel import current_token
 
+from haltwise.engine.event_loops import asyncio_loop
+
 _EXIT_TIMEOUT = 5
 """Seconds that the interpreter's exit waits for a store's jobs."""
 _LINGER = 0.02
@@ -85,7 +87,7 @@ class Worker(ABC):
         """Forget what was inherited, and leave the parent's use of it undisturbed."""
 
     async def run(self, task: Any) -> Any:
-        if loop := asyncio._get_running_loop():  # anyio takes much longer to find that out.
+        if loop := asyncio_loop():
             future = loop.create_future()
             self.submit(job := Job(task, partial(loop.call_soon_threadsafe, _resolve, future)))
             await future

@@ -307,6 +307,7 @@ class Simulation(Driver):
             outcome = self._call(effect)
             self.lines.append(f"  {_gist(outcome)}")
         elif step.does == "returns":
+            assert isinstance(effect, RunCode)
             outcome = Returned(typed(step.value, effect.returns))
         elif step.does == "allows":
             outcome = Returned(Verdict.allow())

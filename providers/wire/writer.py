@@ -222,14 +222,15 @@ class Writer(ABC):
         """What stands between a JSON array's brackets. A `History`'s messages are encoded once."""
         memo = messages.memo if isinstance(messages, History) else {}
         key = (self._origin, self.vendor.name, filler)
-        known: _Encoded | None = memo.get(key)
+        known: _Encoded | None = memo.pop(key, None)  # So that no other thread adds to it too.
         length = len(messages)
         if known and known.length > length:
+            memo[key] = known
             known, memo = None, {}  # An earlier view, which must not displace the later one.
         if known and known.length and known.origin.start == first.start:
             previous, *new = messages[known.length - 1 :]
         else:
-            known = memo[key] = _Encoded(first)
+            known = _Encoded(first)
             previous, *new = None, *messages
         origin, chunks = known.origin, []
         for turn in _turns(new):
@@ -243,6 +244,7 @@ class Writer(ABC):
             chunks.append(chunk := memoryview(dump(items))[1:-1])
             origin = origin.after(chunk)
         known.add(chunks, origin, length)
+        memo[key] = known
         return known
 
 

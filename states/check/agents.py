@@ -112,7 +112,7 @@ class Seat:
         child: Child | None = None,
         turn: Any = None,
     ) -> Move:
-        return Move(to, length, ops, steps, seen, self.path, child, None, turn)
+        return Move(to, length, ops, steps, seen, self.path, child, turn=turn)
 
 
 class AgentFlow(Flow):

@@ -432,6 +432,24 @@ async def test_each_message_and_schema_is_encoded_once_and_as_in_a_list(protocol
 
 
 @each_protocol
+async def test_a_request_that_two_threads_encode_at_once_has_each_message_once(protocol):
+    canned, memo, others = Canned(protocol), {}, []
+
+    class Overtaken(list):
+        def __getitem__(self, at):
+            if others:
+                canned.llm._writer.write(others.pop(), False)
+            return super().__getitem__(at)
+
+    messages = Overtaken(CONVERSATION[:1])
+    await canned.body(LLMRequest(History(messages, memo)))
+    messages += CONVERSATION[1:]
+    others.append(request := LLMRequest(History(messages, memo)))
+    assert await canned.body(request) == await canned.body(LLMRequest(CONVERSATION))
+    assert not others
+
+
+@each_protocol
 async def test_an_adapter_refuses_a_direct_call_from_a_tool(protocol):
     canned, token = Canned(protocol), user_code.set(object())
     try:
