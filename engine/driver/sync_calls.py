@@ -18,7 +18,7 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import anyio
 
@@ -28,28 +28,37 @@ from haltwise.engine.event_loops import asyncio_loop
 _LINGER = 10
 """Seconds that a thread waits for more work."""
 
-_Ended = deque[tuple[asyncio.Future[Any], Any]]
-"""The outcomes that one event loop has yet to take."""
+
+class _Ended(deque[tuple[asyncio.Future[Any], Any]]):
+    """The outcomes that one event loop has yet to take. Only the calls under way keep it alive."""
+
+    loop: asyncio.AbstractEventLoop
+
+
 _Job = tuple[Context, Callable[[], Any], asyncio.Future[Returned | Raised], _Ended]
 _idle: list[SimpleQueue[_Job]] = []
-_ended: WeakValueDictionary[asyncio.AbstractEventLoop, _Ended] = WeakValueDictionary()
+_newest = ref(_Ended())
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def in_thread(call: Callable[[], Any]) -> Any:
-    done = await (_on_asyncio if asyncio_loop() else _on_anyio)(call)
+    loop = asyncio_loop()
+    done = await (_on_asyncio(call, loop) if loop else _on_anyio(call))
     if isinstance(done, Raised):
         raise done.error
     return done.value
 
 
-async def _on_asyncio(call: Callable[[], Any]) -> Returned | Raised:
-    context, loop = copy_context(), asyncio.get_running_loop()
-    future, ended = loop.create_future(), _ended.get(loop)
-    if ended is None:
-        ended = _ended[loop] = deque()
+def _on_asyncio(
+    call: Callable[[], Any], loop: asyncio.AbstractEventLoop
+) -> asyncio.Future[Returned | Raised]:
+    global _newest
+    context, future, ended = copy_context(), loop.create_future(), _newest()
+    if ended is None or ended.loop is not loop:
+        ended = _Ended()
+        ended.loop, _newest = loop, ref(ended)
     if sniffio := sys.modules.get("sniffio"):  # The thread is not inside this event loop.
         context.run(sniffio.current_async_library_cvar.set, None)
     try:
@@ -58,8 +67,7 @@ async def _on_asyncio(call: Callable[[], Any]) -> Returned | Raised:
         inbox = SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="haltwise-tool", daemon=True).start()
     inbox.put((context, call, future, ended))
-    outcome: Returned | Raised = await future
-    return outcome
+    return future
 
 
 async def _on_anyio(call: Callable[[], Any]) -> Returned | Raised:
@@ -90,9 +98,11 @@ def _perform(
     outcome = None if future.cancelled() else context.run(_attempt, call)
     _idle.append(inbox)
     ended.append(own := (future, outcome))
-    with suppress(IndexError, RuntimeError):  # It has been handed over, or its loop has closed.
+    try:
         if ended[0] is own:  # Calls that end together wake their loop once.
-            future.get_loop().call_soon_threadsafe(_hand_over, ended)
+            ended.loop.call_soon_threadsafe(_hand_over, ended)
+    except (IndexError, RuntimeError):  # It has been handed over, or its loop has closed.
+        pass
 
 
 def _hand_over(ended: _Ended) -> None:
