@@ -30,9 +30,8 @@ class Prefix(Sequence[T]):
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
-        if isinstance(index, slice):
-            return [*map(self._items.__getitem__, range(self._length)[index])]
-        return self._items[range(self._length)[index]]
+        at = range(self._length)[index]
+        return self._items[at] if isinstance(at, int) else [*map(self._items.__getitem__, at)]
 
     def __eq__(self, other: object) -> bool:
         own = self._items if len(self._items) == self._length else list(self)

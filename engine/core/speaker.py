@@ -85,7 +85,7 @@ class Speaker(Machine):
         """A message that is not the answer. `guarded` are the tools that have input guardrails."""
         self.dialogue.add(message)
         name = self.agent.name
-        if isinstance(message, UserMessage):
+        if not isinstance(message, AssistantMessage):
             self.note(MessageItem(name, message), self.text_sinks)
             return
         if self.reasoning:
