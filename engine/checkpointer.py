@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from haltwise.budgets.accounts import AccountInfo, Caps, Draw, Grant
 from haltwise.budgets.errors import UsageError
@@ -14,8 +14,10 @@ from haltwise.engine import forks
 from haltwise.engine.journal.abandon import abandon, unused_keys
 from haltwise.engine.journal.records import encode, reading
 from haltwise.engine.journal.thread import ENDED, Thread, ThreadStatus
-from haltwise.engine.listing import Filters, ThreadInfo
 from haltwise.states.errors import CheckpointError, ThreadConflict
+
+if TYPE_CHECKING:
+    from haltwise.engine.listing import Filters, ThreadInfo
 
 MAX_THREAD_ID = 512
 

@@ -75,7 +75,7 @@ class FunctionRun(Call):
         self.put_on_record(Entry(name, None, self._input, self.episode.owner))
         if self.core.journal or self.core.doubts:
             Call.start(self)
-        else:
+        else:  # There is no earlier call that it could repeat.
             self.enter()
 
     def proceed(self) -> None:

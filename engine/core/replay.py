@@ -195,7 +195,7 @@ def _call(episode: Episode, key: str) -> Call:
 
 
 def _other_than(pending: Effect | None) -> Misfit:
-    """A record is about something else than the effect that has its id now, if any has."""
+    """The error for a record that is not about `pending`, the effect that now has its id."""
     if isinstance(pending, Ask):
         return Misfit(f"it would now wait for {listed([pending.interrupt])}, unlike before")
     return Misfit("its next step is a different one")
