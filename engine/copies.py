@@ -41,12 +41,8 @@ def copied(value: Any, lazy: str = "keep", *, for_model: bool = False) -> Any:
     A value `for_model` will be read whole. So in it, a `Sequence` or `Mapping` whose items come
     from the user's own code counts as lazy too.
     """
-    if type(value) is dict:
-        for each in value.values():
-            if type(each) not in UNCHANGING:
-                break
-        else:
-            return value.copy()
+    if type(value) is dict and UNCHANGING.issuperset(map(type, value.values())):
+        return value.copy()
     if type(value) in UNCHANGING or isinstance(value, str):  # Such as a `Prompt`.
         return value
     buffer = io.BytesIO()

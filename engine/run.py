@@ -16,11 +16,7 @@ from haltwise.engine.core import replay
 from haltwise.engine.core.model_step import ModelStep
 from haltwise.engine.effects import Ask, AwaitBudget, Effect, Outcome, Raised, Returned, RunCode
 from haltwise.engine.events import Event, Unread
-from haltwise.engine.journal.records import (
-    Step,
-    encode,
-    read,
-)
+from haltwise.engine.journal.records import Step, encode, read
 from haltwise.engine.journal.thread import Thread
 from haltwise.engine.options import Options, Override
 from haltwise.engine.parent import Parent

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, get_args
 
 from haltwise.budgets.config import require_amount, require_count, require_type
@@ -128,7 +127,7 @@ class LLMConfig:
 
     @property
     def _quick(self) -> LLMRetryPolicy:
-        return _quick_policy(self.num_retries)
+        return LLMRetryPolicy(self.num_retries)
 
     @property
     def _policy(self) -> LLMRetryPolicy:
@@ -136,5 +135,4 @@ class LLMConfig:
 
 
 _NO_POLICY = LLMRetryPolicy(0)
-_quick_policy = lru_cache(LLMRetryPolicy)
 DEFAULT_CONFIG = LLMConfig()

@@ -56,7 +56,7 @@ class Frame:
 
     # CPython keeps up to 29 attributes of an object inline, and more in a dict of 1.5 KB. So frames
     # leave on their class whatever most of them never set. One that is both there and set is slow.
-    # So is `super()` in 3.11, which is why the methods that every call runs name their base class.
+    # So is `super()` in 3.11, which is why `Call` and `FunctionRun` name their base classes.
     hosting = holds_text = screens = is_call = False
     causes: Sequence[Cause] = ()
     items: Sequence[RunItem] = ()

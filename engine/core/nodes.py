@@ -73,10 +73,7 @@ class FunctionRun(Call):
     def start(self) -> None:
         name = self.machine.item_name or self.name
         self.put_on_record(Entry(name, None, self._input, self.episode.owner))
-        if self.core.journal or self.core.doubts:
-            Call.start(self)
-        else:  # There is no earlier call that it could repeat.
-            self.enter()
+        Call.start(self)
 
     def proceed(self) -> None:
         if self.core.replaying and self._was_refused_by_old_version():

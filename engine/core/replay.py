@@ -159,7 +159,7 @@ def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) ->
     episode.core.tick(charge.at)
     request.settle(None, None, sent=False)
     request.frame.scope.record(charge, below=episode.scope)
-    if request.frame.scope.capped and not charge.estimated:  # Only a ceiling reads it again.
+    if not charge.estimated:
         billed[request.id] = charge.used
 
 

@@ -312,14 +312,8 @@ def load_message(data: Json) -> Message:
 
 
 def load_reply(data: Json) -> tuple[str, tuple[ToolCall, ...], Native | None]:
-    calls = [
-        ToolCall(_text(id_), _text(name), _text(text)) for id_, name, text in data.get("calls", ())
-    ]
-    return (
-        _text(data["assistant"]),
-        tuple(calls),
-        Native(*data["native"]) if "native" in data else None,
-    )
+    calls = tuple([ToolCall(*map(_text, call)) for call in data.get("calls", ())])
+    return _text(data["assistant"]), calls, Native(*data["native"]) if "native" in data else None
 
 
 def _text(value: object) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 from haltwise.budgets.frozen import with_field
 from haltwise.budgets.usage import TokenUsage
@@ -146,12 +146,11 @@ def read_outcome(data: Json) -> Stored:
 
 def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage | None) -> Outcome:
     """A stored outcome as `effect` takes it. One of the wrong kind raises `AttributeError`."""
-    if type(stored) in (Cut, Suspended, Raised):
-        return cast(Outcome, stored)
+    if isinstance(stored, (Cut, Suspended, Raised)):
+        return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        reply = LLMResponse(WITHHELD) if withheld else found
-        return Returned(with_field(reply, "usage", used) if reply.usage is not used else reply)
+        return Returned(with_field(LLMResponse(WITHHELD) if withheld else found, "usage", used))
     if isinstance(effect, RunGuardrail):
         return Returned(
             None

@@ -30,7 +30,7 @@ from haltwise.states.guardrail import Verdict
 
 FORMAT = 1
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+encode = json.JSONEncoder(separators=(",", ":")).encode
 SCREENING = encode({"t": "screening"})
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 

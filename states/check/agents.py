@@ -102,17 +102,8 @@ class Seat:
     def park(self, stage: Stage) -> tuple[Op, ...]:
         return (put(self.parked, (stage, self.later(stage))),) if len(self.plan.stages) > 1 else ()
 
-    def move(
-        self,
-        to: Location,
-        length: int = 0,
-        *steps: TraceStep,
-        ops: tuple[Op, ...] = (),
-        seen: tuple[Seen, ...] = (),
-        child: Child | None = None,
-        turn: Any = None,
-    ) -> Move:
-        return Move(to, length, ops, steps, seen, self.path, child, turn=turn)
+    def move(self, to: Location, length: int = 0, *steps: TraceStep, **fields: Any) -> Move:
+        return Move(to, length, steps=steps, path=self.path, **fields)
 
 
 class AgentFlow(Flow):

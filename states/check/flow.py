@@ -18,6 +18,7 @@ from functools import cached_property
 from typing import Any
 
 from haltwise.budgets.config import BudgetConfig
+from haltwise.budgets.ledger import NO_BUDGET
 from haltwise.states.check.index import TableState
 from haltwise.states.check.rules import Seen
 from haltwise.states.check.trace import TraceStep
@@ -41,7 +42,6 @@ EXITS = (FINISHED, FAILED, UNFINISHED, OUT_OF_TURNS)
 TURNS_LEFT = Var("left", "turns")
 CALLS_LEFT = Var("left", "tool calls")
 EMPTY: Env = frozenset()
-_NO_BUDGET = BudgetConfig()
 
 LINE = 100
 """The length of one printed line of a trace. Smaller lengths break ties between traces."""
@@ -117,7 +117,7 @@ class Child:
 
     @cached_property
     def limits(self) -> dict[Var, int]:
-        budget = self.budget or _NO_BUDGET
+        budget = self.budget or NO_BUDGET
         turns = (self.max_turns, self.flow.allowances.get(TURNS_LEFT), budget.turn_budget)
         limits = {
             TURNS_LEFT: min((each for each in turns if each is not None), default=None),

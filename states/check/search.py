@@ -8,7 +8,6 @@ one refuses a move, the search starts over and tracks that variable too.
 from __future__ import annotations
 
 import heapq
-import math
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
@@ -196,7 +195,6 @@ class _Exploration:
         self._heap: list[tuple[int, int, int, Any, Env, Way]] = []
         self._order = count()
         self._best: dict[Any, list[tuple[int, Env]]] = {}
-        self._shortest: dict[Any, int] = {}
         self._most_sources = 0
         # An agent can go on only in a state that it has entered, and a rule's state never falls,
         # unless it is a count. So such a move waits for an entry with the rule's state no higher.
@@ -248,10 +246,9 @@ class _Exploration:
             key = at if search.greedy else (at, state)
         if at is _FOUND:
             rank = -(1 << 62) if search.greedy else -self._most_sources
-        elif self._shortest.get(alike := (key, state, sources), math.inf) <= length:
+        elif self._is_outdone(key, state, sources):
             return
         else:
-            self._shortest[alike] = length
             rank = -len(sources) - (state << 20 if search.greedy else 0)
             if len(sources) > self._most_sources:
                 self._most_sources = len(sources)
