@@ -122,7 +122,7 @@ class CallModel(Effect):
     """Its driver has begun it, and cannot send it until a guardrail gives its verdict."""
     awaits_accounts = False
     """It has not been sent, as its accounts have yet to grant its reservation."""
-    charge: Charge | None
+    charge: Charge | None = None
     """What it was charged, once it is settled."""
 
     def vet(self, outcome: Outcome) -> Outcome:
@@ -175,8 +175,10 @@ class RunCode(Effect):
     def __init__(
         self, name: str, callback: Callback, value: Any = None, returns: Any = Any
     ) -> None:
-        self.name, self.callback = name, callback
-        self.value, self.returns = value, returns
+        self.name = name
+        self.callback = callback
+        self.value = value
+        self.returns = returns
 
     def bind(self, context: Callable[[], RunContext[Any]] | None = None) -> Callable[[], Any]:
         """The call with its arguments and `RunContext` filled in, ready for another thread."""
@@ -196,7 +198,9 @@ class RunTool(RunCode):
     for_model = True
 
     def __init__(self, tool: Tool, arguments: Mapping[str, Any], exact: bool) -> None:
-        self.tool, self.arguments, self.callback = tool, arguments, tool.callback
+        self.tool = tool
+        self.arguments = arguments
+        self.callback = tool.callback
         if exact or tool.timeout:
             self.exact, self.timeout = exact, tool.timeout
 
@@ -211,10 +215,10 @@ class RunTool(RunCode):
     value = None
 
     def bind(self, context: Callable[[], RunContext[Any]] | None = None) -> Callable[[], Any]:
-        fn, arguments = self.callback.fn, copied(self.arguments)
+        fn = self.callback.fn
         if self.callback.takes_ctx:
             fn = partial(fn, (context or self.frame.context)())
-        return lambda: fn(**arguments)
+        return partial(fn, **copied(self.arguments))
 
 
 class RunNode(RunCode):

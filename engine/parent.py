@@ -37,7 +37,9 @@ class Parent:
     _own_thread: int | None = None
 
     def __init__(self, effect: Any, driver: Any = None, thread: int | None = None) -> None:
-        self.effect, self.driver, self.thread = effect, driver, thread
+        self.effect = effect
+        self.driver = driver
+        self.thread = thread
         self.process = _process
         self._own_task: object = None
         if driver is None:  # One does so as it starts.
@@ -60,11 +62,9 @@ class Parent:
         token, self._own_thread, effect = user_code.set(self), threading.get_ident(), self.effect
         try:
             value = code()
-            if type(value) in UNCHANGING or inspect.isawaitable(value):
+            if type(value) in UNCHANGING or not effect.keeps_value or inspect.isawaitable(value):
                 return value
-            return (
-                copied(value, "read", for_model=effect.for_model) if effect.keeps_value else value
-            )
+            return copied(value, "read", for_model=effect.for_model)
         except BaseExceptionGroup as group:
             _raise_any_pause(group)
             raise
@@ -74,7 +74,8 @@ class Parent:
 
     async def wait(self, code: Callable[[], Awaitable[Any]], task: object = None) -> Any:
         """Call async code, and await it in this task, which a caller that knows it may name."""
-        token, self._own_task = user_code.set(self), task or current_task()
+        token = user_code.set(self)
+        self._own_task = task or current_task()
         try:
             work = code()
             del code  # With its copy of the arguments, which a long wait would keep.

@@ -50,7 +50,9 @@ class History(Prefix[Message]):
     __slots__ = ("memo",)
 
     def __init__(self, messages: list[Message], memo: dict[Any, Any]) -> None:
-        self._items, self._length, self.memo = messages, len(messages), memo
+        self._items = messages
+        self._length = len(messages)
+        self.memo = memo
 
 
 def history_problem(messages: Iterable[Message]) -> str | None:

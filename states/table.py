@@ -68,8 +68,11 @@ class Cursor(Protocol):
     position: Position
     """Where it is. Only `transitions` writes it."""
 
-    def allows(self, edge: Edge, value: Any) -> bool:
-        """The condition of an edge. It decides, and changes nothing."""
+    def matches(self, edge: Edge, value: Any) -> bool:
+        """The condition of an edge that `is_tested`. Like the next, it changes nothing."""
+
+    def affords(self, budget: str, value: Any) -> bool:
+        """The condition of each budget that an edge `spends`."""
 
     def entered(self, source: Position, edge: Edge, value: Any) -> None:
         """The edge has been taken."""
@@ -114,12 +117,15 @@ class _Transition(transitions.Transition):
     def __init__(self, source: Position, to: Position, edge: Edge) -> None:
         super().__init__(source.place, to.place)
         self.edge, self._to = edge, to
-        self._conditional = edge.is_tested or bool(edge.spends)
 
     def execute(self, event_data: Any) -> bool:
-        if self._conditional and not event_data.model.allows(self.edge, event_data.args[0]):
+        cursor, edge = event_data.model, self.edge
+        if edge.is_tested and not cursor.matches(edge, event_data.args[0]):
             return False
-        event_data.machine.set_state(self._to, event_data.model)
+        for budget in edge.spends:
+            if not cursor.affords(budget, event_data.args[0]):
+                return False
+        event_data.machine.set_state(self._to, cursor)
         self._to.enter(event_data)
         return True
 

@@ -137,7 +137,7 @@ class AgentMachine(Requester):
         return super().affords(budget, value)
 
     def pay_for(self, edge: Edge, value: Any) -> None:
-        if edge.row or edge.into:
+        if edge.row is not None or edge.into is not None:
             self._follow(edge, value)
         for budget in edge.spends:
             match budget:
@@ -275,13 +275,14 @@ class AgentMachine(Requester):
         elif "retry" in edge.spends:
             value.retry()
         else:
-            self.batch, messages = None, self.dialogue.messages
+            self.batch = None
+            messages = self.dialogue.messages
             if not messages or isinstance(messages[-1], AssistantMessage):
                 self.say(UserMessage(self.phrases.go_on))
             self.turn += 1
             model: Any = self.stage.llm
-            if override := self.episode.options.override:
-                model = self.attempt("llm", override, model)
+            if self.episode.options.override is not None:
+                model = self.attempt("llm", self.episode.options.override, model)
             ModelStep(self, model).send()
 
     def replied(self, response: LLMResponse, step: ModelStep) -> None:
@@ -312,8 +313,8 @@ class AgentMachine(Requester):
             if journal and calls[1:] and calls != tuple(response.calls):
                 journal.note(ids=[call.id for call in calls])
             self.say(AssistantMessage(response.text, calls, response.native), guarded)
-            self.batch = batch = Batch(self, calls)
-            self.fire("calls", batch)
+            self.batch = Batch(self, calls)
+            self.fire("calls", self.batch)
         else:
             self._answered(AssistantMessage(response.text, (), response.native))
 

@@ -169,7 +169,7 @@ class _Judge(AsideMachine):
             return dump_outcome(effect, outcome) if outcome else None
 
         if stored := self.core.decide("verdict", judge):
-            self.fire("reply", outcome or outcome_of(effect, read_outcome(stored), False, None))
+            self.fire("reply", outcome or outcome_of(effect, read_outcome(stored)))
             return
         said = problem and response.text.strip()  # A replay has neither.
         self.dialogue.add(AssistantMessage(said or self.phrases.filler))

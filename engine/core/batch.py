@@ -41,7 +41,8 @@ class Batch:
     """The results of calls in doubt that a human has settled, which the model must hear too."""
 
     def __init__(self, machine: AgentMachine, calls: tuple[ToolCall, ...]) -> None:
-        self._machine, self.calls = machine, calls
+        self._machine = machine
+        self.calls = calls
         self._asked = machine.stage
         self._paid = self._next = self._committed = self._open = 0
         self._alone = False
@@ -74,8 +75,8 @@ class Batch:
     # Dispatch.
 
     def advance(self) -> None:
-        machine, calls, results = self._machine, self.calls, self._results
-        while self._committed < self._next and (item := results[self._committed]):
+        machine, calls = self._machine, self.calls
+        while self._committed < self._next and (item := self._results[self._committed]):
             self._committed += 1
             machine.add_result(item)
         while self._next < len(calls):
@@ -133,7 +134,8 @@ class Batch:
             return
         if call.name in machine.stage.limited:
             machine.counts.apply(machine.stage.limited[call.name].on_start)
-        self._open, self._alone = self._open + 1, moving
+        self._open += 1
+        self._alone = moving
         machine.adopt(ToolRun(machine, at, call, tool, arguments, bare, approver), self._ended)
 
     def _settle_doubt(self, but: ToolCall | None) -> bool:
@@ -206,21 +208,23 @@ class Batch:
     # Results.
 
     def _ended(self, run: ToolRun) -> None:
-        machine, tool = self._machine, run.tool
+        machine = self._machine
         if run.causes:
             machine.absorb(run.causes)
         if machine.is_paused:
             machine.notice_pause(False)
-        self._open, self._alone, self._last = self._open - 1, False, run
+        self._open -= 1
+        self._alone = False
+        self._last = run
         if run.correction is not None and not machine.stopping:
             self._correct(run, replace(run.call, arguments=run.correction))
             return
         item = self._describe(run)
         if machine.sinks and (run.began or item.status == "ok"):
-            machine.emit(ToolEndEvent(machine.path, tool.name, run.call.id, item.status))
+            machine.emit(ToolEndEvent(machine.path, run.name, run.call.id, item.status))
         if item.denial is not None:
             why = item.denial.policy, item.denial.argument, run.began
-            event = ToolDeniedEvent(machine.path, item.agent, tool.name, run.call.id, *why)
+            event = ToolDeniedEvent(machine.path, item.agent, run.name, run.call.id, *why)
             machine.emit(event)
             if machine.core.journal:
                 machine.core.journal.add("denied", astuple(event))
@@ -320,12 +324,12 @@ class Batch:
             text = machine.phrases.rejected.format(reason=run.output).strip()
         else:
             text = getattr(machine.phrases, "tool_failed" if status == "failed" else status)
-        if limit := run.tool.max_result_tokens:
-            text = cut(text, limit, machine.phrases.cut)
+        if run.tool.max_result_tokens is not None:
+            text = cut(text, run.tool.max_result_tokens, machine.phrases.cut)
         if run.is_corrected and machine.shows(run.call) and not run.arguments_blocked:
             text = machine.phrases.corrected.format(arguments=run.call.arguments, result=text)
         result = ToolResult(run.call.id, text, status != "ok", media)
-        value = None if output is None else run.value
+        value = run.tool.value_of(output)
         denial = run.output if status == "denied" else None
         return ToolResultItem(
             machine.agent.name, run.call, status, result, value, run.items, denial, run.began

@@ -44,7 +44,8 @@ class Call(Doubtable):
 
     def __init__(self, parent: Frame, label: str | None = None) -> None:
         Frame.__init__(self, parent, label)
-        self.key, self.entries = "", 0
+        self.key = ""
+        self.entries = 0
         self.entry = self.came_to = None
         self.effect: RunCode | None = None
 
@@ -133,7 +134,8 @@ class Call(Doubtable):
         self.entries += 1
         if self.key:
             return
-        self.key, self.came_to = effect.id, "unknown"
+        self.key = effect.id
+        self.came_to = "unknown"
         if self.machine.inside_call:
             if episode.host and not self._given_key:
                 self._given_key = self._key_in_nested_run()
@@ -235,8 +237,8 @@ class Call(Doubtable):
     def finish(self) -> None:
         if self.in_doubt:
             self.doubt()
-        elif (in_node := self.machine.node_calls) is not None and self.entries and self.completed:
-            in_node.append(self)
+        elif self.machine.node_calls is not None and self.entries and self.completed:
+            self.machine.node_calls.append(self)
         if self.entry and self.came_to == "ok" and not self.unjournaled:
             self.entry.end("ok", self.value)
         elif self.entry:

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 from haltwise.budgets.errors import RunError
@@ -80,7 +81,7 @@ class Episode(ABC):
     def __init__(self, core: Core, scope: Scope | None, host: Any = None, key: str = "") -> None:
         self.core, self.host, self.key = core, host, key
         self.scope: Any = scope
-        self._issued = self.busy = 0
+        self._numbers, self.busy = count(1), 0
         self.owner, self.closing = "", False
         self.path: tuple[str, ...] = host.guest_path if host else ()
         self.pending: dict[str, Effect] = {}
@@ -138,11 +139,10 @@ class Episode(ABC):
     # Effects.
 
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
-        self._issued = number = self._issued + 1
-        effect.id = name = self.key + str(number)
+        effect.id = self.key + str(next(self._numbers))
         effect.frame = frame
         effect.started = effect.cancelled = False
-        self.pending[name] = effect
+        self.pending[effect.id] = effect
         if frame.screens:
             effect.gated, effect.secret = False, True
         elif self.closing and effect.gated:
@@ -164,7 +164,8 @@ class Episode(ABC):
             return False
         if not effect.is_wait:
             effect.started = True
-            if (journal := self.core.journal) and not journal.expected:
+            journal = self.core.journal
+            if journal is not None and not journal.expected:
                 journal.started(effect, effect.frame.begin_fields(effect))
         return True
 
@@ -204,9 +205,9 @@ class Episode(ABC):
 
         A driver of `Run` cannot store this run's records before its calls begin.
         """
-        self._called[call] = count = self._called[call] + 1
+        self._called[call] = times = self._called[call] + 1
         name = self.key.removeprefix(self.host.key)
-        return f"{self.host.idempotency_key}.{digest(f'{name}{call}{count}')}"
+        return f"{self.host.idempotency_key}.{digest(f'{name}{call}{times}')}"
 
     # What its frames tell it.
 

@@ -198,10 +198,10 @@ class Frame:
 
     def finish(self) -> None:
         self.finished = True
-        if self._deadline:
+        if self._deadline is not None:
             self.core.withdraw(self._deadline)
-        if parent := self.parent:
-            self.core.soon.append((parent, _reap, self))
+        if self.parent is not None:
+            self.core.soon.append((self.parent, _reap, self))
 
     def discard(self) -> None:
         """Its run has ended, and nobody has a use for it: let go of what points back at it."""

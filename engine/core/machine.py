@@ -122,14 +122,6 @@ class Machine(Guarded):
         where = f"{self.position.place!r} of {self.position.table.name}"
         return IllegalEvent(f"The state {where} has no row for the event {event!r}.")
 
-    def allows(self, edge: Edge, value: Any) -> bool:
-        if edge.is_tested and not self.matches(edge, value):
-            return False
-        for budget in edge.spends:  # noqa: SIM110 - a generator is slower
-            if not self.affords(budget, value):
-                return False
-        return True
-
     def matches(self, edge: Edge, value: Any) -> bool:
         """Whether the edge's counters and guard let it be taken. Raises `Refused`."""
         refusing = self.counts.refusing(edge.ops) if edge.ops else None
@@ -144,16 +136,15 @@ class Machine(Guarded):
         return True
 
     def entered(self, source: Position, edge: Edge, value: Any) -> None:
-        core = self.core
-        move = (self.path, source.table.name, edge, core.now)
+        move = (self.path, source.table.name, edge, self.core.now)
         if edge.ops:
             self.counts.apply(edge.ops)
         self.pay_for(edge, value)
         self.episode.moves.extend(move)
         if self.sinks:
             self.emit(transition(*move))
-        if core.journal:
-            core.journal.moved(self.path, source.table.name, edge)
+        if self.core.journal is not None:
+            self.core.journal.moved(self.path, source.table.name, edge)
         try:
             getattr(self, self.position.phase)(edge, value)
         except CallbackError as error:
@@ -173,12 +164,12 @@ class Machine(Guarded):
 
     def require(self, turns: int, tool_calls: int, wait: float = 0) -> bool:
         """Raise `Refused` unless the ledger has room for these, and the time to `wait`."""
-        core, scope, limit = self.core, self.scope, None
-        if turns or scope.timed or scope.counts_calls:
-            limit = scope.lacks(core.now + wait, turns, tool_calls)
-        if core.journal:
-            limit = core.journal.recorded("limit", limit)
-        if limit:
+        limit = None
+        if turns or self.scope.timed or self.scope.counts_calls:
+            limit = self.scope.lacks(self.core.now + wait, turns, tool_calls)
+        if self.core.journal is not None:
+            limit = self.core.journal.recorded("limit", limit)
+        if limit is not None:
             why = "would run out during the wait" if wait else ""
             raise Refused(partial(self._run_into, Limit(*limit), why))
         return True

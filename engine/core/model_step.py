@@ -43,18 +43,20 @@ class ModelStep(Reserving):
     _machine: AgentMachine
     _error: LLMError
     _plan: Any
+    _price: Price | None = None
     relay: Relay | None = None
 
     def __init__(
         self, machine: AgentMachine, model: LLM, place: int = 0, retries: int = 0, lost: int = 0
     ) -> None:
-        self._machine, self._model = machine, model
-        self._place, self._retries, self._lost = place, retries, lost
+        self._machine = machine
+        self._model = model
+        self._place = place
+        self._retries = retries
+        self._lost = lost
         self.llm = model.candidates[place]
-        self.stream, self.settled = machine.episode.streaming, False
-        self.charge = None
-        self._price: Price | None = None
-        self._highest = None
+        self.stream = machine.episode.streaming
+        self.settled = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -63,11 +65,12 @@ class ModelStep(Reserving):
     def send(self, _: object = None) -> None:
         machine = self._machine
         stage, core = machine.stage, machine.core
-        prepares = stage.prepares or core.replays_unusual
-        if machine.stopping or (prepares and machine.prepares(self.send)):
+        if machine.stopping:
             return
-        if timeout := stage.config.timeout:
-            self.timeout = timeout - (self._count_seconds or 0)
+        if (stage.prepares or core.replays_unusual) and machine.prepares(self.send):
+            return
+        if stage.config.timeout is not None:
+            self.timeout = stage.config.timeout - (self._count_seconds or 0)
         # The user's instructions may raise, so a replay must know whether they did.
         if core.takes_rare_decisions:
             core.decide("instructions", self._build, rare=True)
@@ -147,9 +150,10 @@ class ModelStep(Reserving):
         """Close the reservation, and charge `used`, or else the reservation itself."""
         if self.settled:
             return None
-        machine, held, self.settled = self._machine, self._held, True
+        self.settled = True
+        machine, held = self._machine, self._held
         scope, core = machine.scope, machine.core
-        if held:
+        if held is not None:
             scope.release(held)
             if core.journal:
                 del core.journal.reserving[self]
@@ -171,6 +175,17 @@ class ModelStep(Reserving):
             machine.emit(RequestEvent(machine.path, charge.entry()))
         return scope.overbilled(held, charge) if held else None
 
+    def settle_as(self, charge: Charge) -> None:
+        """The journal has its charge, which the scopes above its run have had already."""
+        self.settle(None, None, sent=False)
+        self.charge = charge
+        self._machine.scope.record(charge, below=self._machine.episode.scope)
+
+    @property
+    def _stated(self) -> TokenUsage | None:
+        """Its usage, if it was charged by that and not at its reservation."""
+        return self.charge.used if self.charge and not self.charge.estimated else None
+
     def drop(self) -> None:
         """It will never be reported. If it began, the journal needs a charge, even of nothing."""
         unsent = self.held_back or self.awaits_accounts
@@ -188,12 +203,12 @@ class ModelStep(Reserving):
     def _ended(self, outcome: Outcome) -> None:
         machine = self._machine
         if isinstance(outcome, Returned):
-            response, used = outcome.value, self._usage_of(outcome.value)
-            self._charge(used, None)
-            if used and machine.scope.capped:
+            response = outcome.value
+            self._charge(self._usage_of(response), None)
+            if machine.scope.capped and (used := self._stated):
                 self._keep_bill(used)
             if response.stop in ("refusal", "length"):
-                self._cut_short(response, used)
+                self._cut_short(response)
             else:
                 machine.replied(response, self)
         elif isinstance(outcome, Raised):
@@ -230,12 +245,12 @@ class ModelStep(Reserving):
             return ending.usage or (None if ending.billed else _NOTHING)
         return None
 
-    def _cut_short(self, response: LLMResponse, used: TokenUsage | None) -> None:
+    def _cut_short(self, response: LLMResponse) -> None:
         machine = self._machine
         if response.stop == "refusal":
             machine.refuse_content(for_size=False, said="refusal")
             machine.fail(ModelRefusal(f"{self.name} declined to answer."))
-        elif (limit := self._quote.limit) and not self._stopped_below_its_cap(used):
+        elif (limit := self._quote.limit) and not self._stopped_below_its_cap():
             machine.exceed(
                 limit,
                 f"ran out in the middle of a reply, which had room for {self._quote.cap:,} tokens. "
@@ -256,9 +271,9 @@ class ModelStep(Reserving):
         if stored := self._machine.core.decide("bill", bill, rare=True):
             bound.bill = stored if type(stored) is Bill else Bill.load(stored)
 
-    def _stopped_below_its_cap(self, used: TokenUsage | None) -> bool:
+    def _stopped_below_its_cap(self) -> bool:
         """Whether it met the model's own limit, which may be below a cap that was raised."""
-        cap = self._quote.cap or 0
+        cap, used = self._quote.cap or 0, self._stated
         return used is not None and cap > DEFAULT_OUTPUT_CAP and used.output_tokens < cap
 
     def _failed(self, error: ModelError) -> None:

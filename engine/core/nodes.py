@@ -32,8 +32,10 @@ class FunctionRun(Call):
 
     def __init__(self, host: NodeHost, name: str, node: Node, value: Any) -> None:
         Call.__init__(self, host, name)
-        self.name, self.machine = name, host
-        self._node, self._input = node, value
+        self.name = name
+        self.machine = host
+        self._node = node
+        self._input = value
 
     @property
     def idempotent(self) -> bool:

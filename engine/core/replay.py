@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.core.call import Call
 from haltwise.engine.core.episode import Episode
 from haltwise.engine.core.frame import Frame
@@ -40,7 +39,6 @@ def replay(episode: Episode, records: list[Record]) -> None:
     assert core.journal
     # The scopes above a nested run have had its spending already, from the journal.
     above = (episode.scope.turns, episode.scope.tool_calls) if episode.scope else (0, 0)
-    billed: dict[str, TokenUsage] = {}
     try:
         records.reverse()
         while records:
@@ -50,7 +48,7 @@ def replay(episode: Episode, records: list[Record]) -> None:
                 core.expect(record)
                 episode.ready.clear()  # Or it would keep every effect alive, and all their frames.
             try:
-                _apply(episode, record, billed)
+                _apply(episode, record)
             except Misfit as misfit:
                 raise changed(f"{misfit}. {_contrast(episode, [record, *records[-1:]])}") from None
     finally:
@@ -77,7 +75,7 @@ def recover(episode: Episode, records: Sequence[Record] = ()) -> None:
     for lost in lost_requests(records, core.now):
         assert core.journal
         core.journal.charged(lost.id, lost.charge)
-        _apply(episode, lost, {})
+        _apply(episode, lost)
     for effect in [each for each in episode.pending.values() if each.started]:
         retried = core.retrying and isinstance(effect, CallModel)
         core.step(effect, Cut.RETRIED if retried else Cut.LOST, core.now)
@@ -98,10 +96,10 @@ def feed_again(episode: Episode, steps: Sequence[Step]) -> None:
             if isinstance(effect, CallModel):  # It was never sent, so nothing is owed for it.
                 episode.core.step(effect, Cut.SKIPPED, step.at)
         elif isinstance(effect, RunCode) and effect.started and not effect.secret:
-            episode.core.step(effect, _outcome(effect, step, False, None), step.at)
+            episode.core.step(effect, _outcome(effect, step, False), step.at)
 
 
-def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> None:
+def _apply(episode: Episode, record: Record) -> None:
     if type(record) is Summary:
         return
     own = record.id.removeprefix(episode.key)
@@ -111,7 +109,7 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
     elif type(record) is Begin:
         _begin(episode, record)
     elif type(record) is Charged:
-        _charge(episode, record, billed)
+        _charge(episode, record)
     elif record.kind == "stop":
         frame: Frame = episode.machine
         if own != "0":
@@ -124,7 +122,7 @@ def _apply(episode: Episode, record: Record, billed: dict[str, TokenUsage]) -> N
     elif own == "0":
         episode.start()
     else:
-        _step(episode, record, billed.pop(record.id, None))
+        _step(episode, record)
 
 
 def _begin(episode: Episode, record: Begin) -> None:
@@ -138,16 +136,16 @@ def _begin(episode: Episode, record: Begin) -> None:
     episode.begin(effect)
 
 
-def _step(episode: Episode, record: Step, used: TokenUsage | None) -> None:
+def _step(episode: Episode, record: Step) -> None:
     effect = episode.pending.get(record.id)
     if effect is None or record.asked != (effect.interrupt.id if type(effect) is Ask else None):
         raise _other_than(effect)
     if record.reply and isinstance(effect, Ask):
         effect.reply = Reply(record.reply)
-    episode.core.step(effect, _outcome(effect, record, record.withheld, used), record.at)
+    episode.core.step(effect, _outcome(effect, record, record.withheld), record.at)
 
 
-def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) -> None:
+def _charge(episode: Episode, record: Charged) -> None:
     charge = record.charge
     if record.alone:
         around = [f for f in episode.machine.under_way() if charge.path[: len(f.path)] == f.path]
@@ -157,10 +155,7 @@ def _charge(episode: Episode, record: Charged, billed: dict[str, TokenUsage]) ->
     if not isinstance(request, ModelStep):
         raise _other_than(request)
     episode.core.tick(charge.at)
-    request.settle(None, None, sent=False)
-    request.frame.scope.record(charge, below=episode.scope)
-    if not charge.estimated:
-        billed[request.id] = charge.used
+    request.settle_as(charge)
 
 
 def prompt_in(start: Record, kind: Any) -> Any:
@@ -172,9 +167,9 @@ def prompt_in(start: Record, kind: Any) -> Any:
         raise _mistyped("the input", error) from None
 
 
-def _outcome(effect: Effect, step: Step, withheld: bool, used: TokenUsage | None) -> Outcome:
+def _outcome(effect: Effect, step: Step, withheld: bool) -> Outcome:
     try:
-        return outcome_of(effect, step.outcome, withheld, used)
+        return outcome_of(effect, step.outcome, withheld)
     except ValidationError as error:
         raise _mistyped(f"the result of {effect.name}", error) from None
 

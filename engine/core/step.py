@@ -106,9 +106,9 @@ class Core:
             outcome = effect.vet(outcome)
         elif frame.hosting:
             outcome = frame.conclude(effect, outcome)
-        if journal := self.journal:
-            journal.open("step", effect.id, self.now)
-            outcome = outcome if journal.expected else journal.outcome(effect, outcome)
+        if self.journal is not None:
+            self.journal.open("step", effect.id, self.now)
+            outcome = outcome if self.journal.expected else self.journal.outcome(effect, outcome)
         self.run(frame, episode.resolve(effect), outcome)
 
     def stop(self, frame: Frame, error: RunError | None, *, hard: bool, via: str = "") -> None:
@@ -130,7 +130,7 @@ class Core:
         stepped, episode, queue = frame, frame.episode, self.soon
         # A replay skips the steps of a run that a tool started, so they say what they spent.
         before = None
-        if episode.host:
+        if episode.host is not None:
             before, self.stepped[episode] = self.journal and self._spent(), None
         while True:
             try:
@@ -145,10 +145,10 @@ class Core:
                 if not queue:
                     break
             frame, method, value = queue.pop(0)
-        if journal := self.journal:
+        if self.journal is not None:
             if before and (now := self._spent()) != before:
-                journal.note(spent=[now[0] - before[0], now[1] - before[1]])
-            journal.close()
+                self.journal.note(spent=[now[0] - before[0], now[1] - before[1]])
+            self.journal.close()
         if (self._posted or self._waiting) and not self.replaying:
             self.catch_up()
 

@@ -65,12 +65,17 @@ class ToolRun(Permit):
         super().__init__(machine)
         if approved_by:
             self.approved_by, self.is_corrected = approved_by, True
-        self.began, self.status = False, "not_run"
-        self.machine, self.at = machine, at
-        self.call, self.tool = call, tool
-        self.name, self.arguments, self._bare = tool.name, arguments, bare
-        if state := machine.stage.name:
-            self._place = machine.agent.name, state
+        self.began = False
+        self.status = "not_run"
+        self.machine = machine
+        self.at = at
+        self.call = call
+        self.tool = tool
+        self.name = tool.name
+        self.arguments = arguments
+        self._bare = bare
+        if machine.stage.name:
+            self._place = machine.agent.name, machine.stage.name
         if isinstance(tool, AgentTool):
             self.agent = tool.agent
         if tool.guards.output:
@@ -273,7 +278,9 @@ class ToolRun(Permit):
         self.end("failed", error)
 
     def end(self, status: ToolStatus, output: Any) -> None:
-        self.status, self.output, self.completed = status, output, True
+        self.status = status
+        self.output = output
+        self.completed = True
         self.finish()
 
 

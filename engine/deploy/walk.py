@@ -129,10 +129,14 @@ class Walk:
         if trigger := self.position.triggers.get(event):
             trigger(self, self._counts.setdefault(self._event.visit, Counts()))
 
-    def allows(self, edge: Edge, counts: Counts) -> bool:
+    def matches(self, edge: Edge, counts: Counts) -> bool:
         if counts.refusing(edge.ops):
             return False
         return not edge.guard or self.verdicts.of(self._plan, self._stage, edge)
+
+    def affords(self, budget: str, counts: Counts) -> bool:
+        """What has happened was paid for at the time."""
+        return True
 
     def entered(self, source: Position, edge: Edge, counts: Counts) -> None:
         """A handoff that was never made is not made here, since its filter and hook never ran."""

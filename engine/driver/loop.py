@@ -11,6 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import anyio
@@ -42,8 +43,8 @@ from haltwise.states.errors import CheckpointError, RunCancelled
 
 _SKIPPED = Cut.SKIPPED
 
-_YIELD_EVERY = 128
-"""Effects. A run whose model and tools never wait still lets other tasks run, and be cancelled."""
+_YIELDS = (True, *[False] * 127)
+"""By effect. A run whose model and tools never wait still lets other tasks run, or cancel it."""
 
 
 class _Lane:
@@ -72,7 +73,7 @@ class Driver:
         self.listeners: list[Listener] = []
         self.nested_listeners: dict[Run[Any], list[Listener]] = {}
         self.observers: list[Observer] = []
-        self.changed, self._performed = Notice(), 0
+        self.changed, self._yields = Notice(), cycle(_YIELDS)
         self._backend: Any = self.token.backend_class
         native: Any = self.token.native_token
         self._on_asyncio = isinstance(native, asyncio.AbstractEventLoop)
@@ -244,15 +245,16 @@ class Driver:
         cancelling = task.cancelling() if task else 0
         lane.workers, run = lane.workers + 1, lane.run
         effect = self._take(lane)
-        while effect:
+        while effect is not None:
             outcome: Outcome | None
             # One scope serves effect after effect, until one of them is cancelled or raises.
             with self._backend.create_cancel_scope() as scope:
-                while effect:
+                while effect is not None:
                     self._running[effect] = scope
-                    self._performed = count = self._performed + 1
-                    frame, outcome = effect.frame, _SKIPPED
-                    if self.storage or frame.sinks or frame.stopping or count % _YIELD_EVERY == 1:
+                    outcome = _SKIPPED
+                    if next(self._yields):
+                        await self._backend.checkpoint()
+                    if self.storage or effect.frame.sinks or effect.frame.stopping:
                         admitted = await self._admit(run, effect)
                     else:
                         admitted = run.begin(effect)
@@ -261,7 +263,7 @@ class Driver:
                         outcome = await self._perform(effect, scope, task)
                     if type(outcome) is Raised or scope.cancel_called:
                         break
-                    if task and task.cancelling() > cancelling:
+                    if task is not None and task.cancelling() > cancelling:
                         break
                     self._report(lane, effect, outcome)
                     effect = self._take(lane)
@@ -291,8 +293,6 @@ class Driver:
 
     async def _admit(self, run: Run[Any], effect: Effect) -> bool:
         """Wait for the consumer and the store. False if the effect must not begin after all."""
-        if self._performed % _YIELD_EVERY == 1:
-            await self._backend.checkpoint()
         if self.core.forks and self.core.forks.has_untold_doubts:
             # If this fails, they are told later.
             with anyio.move_on_after(GRACE), suppress(CheckpointError):

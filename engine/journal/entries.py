@@ -94,8 +94,11 @@ class Entry:
     def __init__(
         self, name: str, agent: str | None, given: Any, owner: str, path: Path = ()
     ) -> None:
-        self.name, self.agent, self.path = name, agent, path
-        self.given, self.owner = given, owner
+        self.name = name
+        self.agent = agent
+        self.path = path
+        self.given = given
+        self.owner = owner
         self.status: Any = "running"
         self.output: Any = None
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from haltwise.budgets.frozen import with_field
-from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.copies import copied
 from haltwise.engine.effects import (
     WITHHELD,
@@ -144,13 +142,14 @@ def read_outcome(data: Json) -> Stored:
     return None
 
 
-def outcome_of(effect: Effect, stored: Stored, withheld: bool, used: TokenUsage | None) -> Outcome:
-    """A stored outcome as `effect` takes it. One of the wrong kind raises `AttributeError`."""
+def outcome_of(effect: Effect, stored: Stored, withheld: bool = False) -> Outcome:
+    """A stored outcome as `effect` takes it. To `reading()`, one of the wrong kind is damage."""
     if isinstance(stored, (Cut, Suspended, Raised)):
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        return Returned(with_field(LLMResponse(WITHHELD) if withheld else found, "usage", used))
+        assert withheld or isinstance(stored, LLMResponse)
+        return Returned(LLMResponse(WITHHELD) if withheld else stored)
     if isinstance(effect, RunGuardrail):
         return Returned(
             None

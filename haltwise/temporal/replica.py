@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from haltwise.budgets.errors import HaltwiseError, UsageError
@@ -103,9 +103,11 @@ class Replica:
             outcome = Raised(child.result.error)
         else:
             used = TokenUsage(*record["used"]) if "used" in record else None
-            outcome = outcome_of(effect, read_outcome(record), False, used)
+            outcome = outcome_of(effect, read_outcome(record))
             if isinstance(outcome, Raised) and isinstance(outcome.error, LLMError):
                 outcome.error.usage = used
+            elif isinstance(outcome, Returned) and used:
+                outcome = Returned(replace(outcome.value, usage=used))
         self.run.feed(effect, outcome)
 
     def _nest(self, entry: Json) -> None:

@@ -17,9 +17,12 @@ class Cursor:
     def __init__(self, table, allowed=None):
         self.position, self.allowed, self.heard = table.positions["a"], allowed, []
 
-    def allows(self, edge, value):
-        self.heard.append(f"{edge.to}?")
-        return self.allowed is None or edge.to in self.allowed
+    def matches(self, edge, value):
+        return self.affords(edge.to, value)
+
+    def affords(self, budget, value):
+        self.heard.append(f"{budget}?")
+        return self.allowed is None or budget in self.allowed
 
     def entered(self, source, edge, value):
         assert (source.place, self.position.place) == (edge.source, edge.to)
@@ -63,7 +66,7 @@ def test_one_machine_serves_many_threads():
 
 def test_a_transition_logs_nothing_above_debug_and_never_its_value(caplog):
     with caplog.at_level(logging.DEBUG):
-        assert [Cursor(ring(), to).fire(value="SECRET") for to in ("b", "")] == [True, False]
+        assert [Cursor(ring(), paid).fire(value="SECRET") for paid in ("turn", "")] == [True, False]
     assert {record.levelno for record in caplog.records} == {logging.DEBUG}
     assert "SECRET" not in caplog.text
 
@@ -74,7 +77,7 @@ def test_a_transition_logs_nothing_above_debug_and_never_its_value(caplog):
 )
 def test_the_first_row_that_is_allowed_is_entered(allowed, place, heard):
     first = Edge("a", "next", "b", row=Row("a", "t", "b", when=bool))
-    cursor = Cursor(table_of(first, Edge("a", "next", "c", ("turn",))), allowed)
+    cursor = Cursor(table_of(first, Edge("a", "next", "c", ("c",))), allowed)
     cursor.fire(value=7)
     assert (cursor.position.place, cursor.heard) == (place, heard)
 
