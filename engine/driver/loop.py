@@ -11,7 +11,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
-from itertools import cycle
+from itertools import count
 from typing import Any
 
 import anyio
@@ -43,8 +43,8 @@ from haltwise.states.errors import CheckpointError, RunCancelled
 
 _SKIPPED = Cut.SKIPPED
 
-_YIELDS = (True, *[False] * 127)
-"""By effect. A run whose model and tools never wait still lets other tasks run, or cancel it."""
+_YIELD_EVERY = 128
+"""Effects. A run whose model and tools never wait still lets other tasks run, and be cancelled."""
 
 
 class _Lane:
@@ -73,7 +73,7 @@ class Driver:
         self.listeners: list[Listener] = []
         self.nested_listeners: dict[Run[Any], list[Listener]] = {}
         self.observers: list[Observer] = []
-        self.changed, self._yields = Notice(), cycle(_YIELDS)
+        self.changed, self._performed = Notice(), count()
         self._backend: Any = self.token.backend_class
         native: Any = self.token.native_token
         self._on_asyncio = isinstance(native, asyncio.AbstractEventLoop)
@@ -252,7 +252,7 @@ class Driver:
                 while effect is not None:
                     self._running[effect] = scope
                     outcome = _SKIPPED
-                    if next(self._yields):
+                    if not next(self._performed) % _YIELD_EVERY:
                         await self._backend.checkpoint()
                     if self.storage or effect.frame.sinks or effect.frame.stopping:
                         admitted = await self._admit(run, effect)
