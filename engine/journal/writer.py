@@ -97,7 +97,9 @@ class Journal:
 
     def storable(self) -> int:
         """How many records are clear of every hold."""
-        end = self.taken if self._held else len(self.records)
+        if not self._held:
+            return len(self.records)
+        end = self.taken
         while end < len(self.records) and id(self.records[end]) not in self._held:
             end += 1
         return end
