@@ -29,13 +29,30 @@ _LINGER = 10
 """Seconds that a thread waits for more work."""
 
 
-class _Ended(deque[tuple[asyncio.Future[Any], Any]]):
+class _Pending(asyncio.Future[Returned | Raised]):
+    """The outcome of a call, which one task awaits."""
+
+    __slots__ = ("_waiter",)
+
+    def add_done_callback(self, wake: Any, /, *, context: Any = None) -> None:
+        self._waiter = wake, context
+        super().add_done_callback(wake, context=context)
+
+    def go_on_with(self, outcome: Returned | Raised) -> None:
+        """As `set_result`, which would leave the task to the next turn of the loop."""
+        wake, context = self._waiter
+        self.remove_done_callback(wake)
+        self.set_result(outcome)
+        context.run(wake, self)
+
+
+class _Ended(deque[tuple[_Pending, Any]]):
     """The outcomes that one event loop has yet to take. Only the calls under way keep it alive."""
 
     loop: asyncio.AbstractEventLoop
 
 
-_Job = tuple[Context, Callable[[], Any], asyncio.Future[Returned | Raised], _Ended]
+_Job = tuple[Context, Callable[[], Any], _Pending, _Ended]
 _idle: list[SimpleQueue[_Job]] = []
 _newest = ref(_Ended())
 
@@ -51,11 +68,9 @@ async def in_thread(call: Callable[[], Any]) -> Any:
     return done.value
 
 
-def _on_asyncio(
-    call: Callable[[], Any], loop: asyncio.AbstractEventLoop
-) -> asyncio.Future[Returned | Raised]:
+def _on_asyncio(call: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> _Pending:
     global _newest
-    context, future, ended = copy_context(), loop.create_future(), _newest()
+    context, future, ended = copy_context(), _Pending(loop=loop), _newest()
     if ended is None or ended.loop is not loop:
         ended = _Ended()
         ended.loop, _newest = loop, ref(ended)
@@ -106,7 +121,12 @@ def _perform(
 
 
 def _hand_over(ended: _Ended) -> None:
+    """Only the last goes on at once, so a task that raises `SystemExit` strands no other."""
     while ended:
         future, outcome = ended.popleft()
-        if not future.done():
-            future.set_result(outcome)
+        if future.cancelled():
+            continue
+        if not ended:
+            future.go_on_with(outcome)
+            return
+        future.set_result(outcome)
