@@ -69,7 +69,7 @@ class Cursor(Protocol):
     """Where it is. Only `transitions` writes it."""
 
     def matches(self, edge: Edge, value: Any) -> bool:
-        """The condition of an edge that `is_tested`. Like the next, it changes nothing."""
+        """The condition of an edge that `is_tested`. No condition changes anything."""
 
     def affords(self, budget: str, value: Any) -> bool:
         """The condition of each budget that an edge `spends`."""

@@ -329,7 +329,7 @@ class Batch:
         if run.is_corrected and machine.shows(run.call) and not run.arguments_blocked:
             text = machine.phrases.corrected.format(arguments=run.call.arguments, result=text)
         result = ToolResult(run.call.id, text, status != "ok", media)
-        value = run.tool.value_of(output)
+        value = None if output is None else run.value
         denial = run.output if status == "denied" else None
         return ToolResultItem(
             machine.agent.name, run.call, status, result, value, run.items, denial, run.began

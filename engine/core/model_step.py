@@ -44,6 +44,7 @@ class ModelStep(Reserving):
     _error: LLMError
     _plan: Any
     _price: Price | None = None
+    _stored_usage: TokenUsage | None = None
     relay: Relay | None = None
 
     def __init__(
@@ -176,15 +177,10 @@ class ModelStep(Reserving):
         return scope.overbilled(held, charge) if held else None
 
     def settle_as(self, charge: Charge) -> None:
-        """The journal has its charge, which the scopes above its run have had already."""
+        """Settle it with the journal's charge, which the scopes above its run have had already."""
         self.settle(None, None, sent=False)
-        self.charge = charge
         self._machine.scope.record(charge, below=self._machine.episode.scope)
-
-    @property
-    def _stated(self) -> TokenUsage | None:
-        """Its usage, if it was charged by that and not at its reservation."""
-        return self.charge.used if self.charge and not self.charge.estimated else None
+        self._stored_usage = None if charge.estimated else charge.used
 
     def drop(self) -> None:
         """It will never be reported. If it began, the journal needs a charge, even of nothing."""
@@ -204,11 +200,12 @@ class ModelStep(Reserving):
         machine = self._machine
         if isinstance(outcome, Returned):
             response = outcome.value
-            self._charge(self._usage_of(response), None)
-            if machine.scope.capped and (used := self._stated):
+            used = self._stored_usage if machine.core.replaying else self._usage_of(response)
+            self._charge(used, None)
+            if used and machine.scope.capped:
                 self._keep_bill(used)
             if response.stop in ("refusal", "length"):
-                self._cut_short(response)
+                self._cut_short(response, used)
             else:
                 machine.replied(response, self)
         elif isinstance(outcome, Raised):
@@ -245,12 +242,12 @@ class ModelStep(Reserving):
             return ending.usage or (None if ending.billed else _NOTHING)
         return None
 
-    def _cut_short(self, response: LLMResponse) -> None:
+    def _cut_short(self, response: LLMResponse, used: TokenUsage | None) -> None:
         machine = self._machine
         if response.stop == "refusal":
             machine.refuse_content(for_size=False, said="refusal")
             machine.fail(ModelRefusal(f"{self.name} declined to answer."))
-        elif (limit := self._quote.limit) and not self._stopped_below_its_cap():
+        elif (limit := self._quote.limit) and not self._stopped_below_its_cap(used):
             machine.exceed(
                 limit,
                 f"ran out in the middle of a reply, which had room for {self._quote.cap:,} tokens. "
@@ -271,9 +268,9 @@ class ModelStep(Reserving):
         if stored := self._machine.core.decide("bill", bill, rare=True):
             bound.bill = stored if type(stored) is Bill else Bill.load(stored)
 
-    def _stopped_below_its_cap(self) -> bool:
+    def _stopped_below_its_cap(self, used: TokenUsage | None) -> bool:
         """Whether it met the model's own limit, which may be below a cap that was raised."""
-        cap, used = self._quote.cap or 0, self._stated
+        cap = self._quote.cap or 0
         return used is not None and cap > DEFAULT_OUTPUT_CAP and used.output_tokens < cap
 
     def _failed(self, error: ModelError) -> None:

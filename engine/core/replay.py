@@ -96,7 +96,7 @@ def feed_again(episode: Episode, steps: Sequence[Step]) -> None:
             if isinstance(effect, CallModel):  # It was never sent, so nothing is owed for it.
                 episode.core.step(effect, Cut.SKIPPED, step.at)
         elif isinstance(effect, RunCode) and effect.started and not effect.secret:
-            episode.core.step(effect, _outcome(effect, step, False), step.at)
+            episode.core.step(effect, _outcome(effect, step, withheld=False), step.at)
 
 
 def _apply(episode: Episode, record: Record) -> None:
@@ -142,7 +142,7 @@ def _step(episode: Episode, record: Step) -> None:
         raise _other_than(effect)
     if record.reply and isinstance(effect, Ask):
         effect.reply = Reply(record.reply)
-    episode.core.step(effect, _outcome(effect, record, record.withheld), record.at)
+    episode.core.step(effect, _outcome(effect, record, withheld=record.withheld), record.at)
 
 
 def _charge(episode: Episode, record: Charged) -> None:
@@ -167,7 +167,7 @@ def prompt_in(start: Record, kind: Any) -> Any:
         raise _mistyped("the input", error) from None
 
 
-def _outcome(effect: Effect, step: Step, withheld: bool) -> Outcome:
+def _outcome(effect: Effect, step: Step, *, withheld: bool) -> Outcome:
     try:
         return outcome_of(effect, step.outcome, withheld)
     except ValidationError as error:

@@ -30,13 +30,18 @@ _LINGER = 10
 
 
 class _Pending(asyncio.Future[Returned | Raised]):
-    """The outcome of a call, which one task awaits."""
+    """The outcome of a call. Its one callback is that of the task which awaits it."""
 
     __slots__ = ("_waiter",)
+    _waiter: Any
 
     def add_done_callback(self, wake: Any, /, *, context: Any = None) -> None:
         self._waiter = wake, context
         super().add_done_callback(wake, context=context)
+
+    def cancel(self, msg: Any = None) -> bool:
+        self._waiter = None  # Or a thread that is abandoned would keep the task alive.
+        return super().cancel(msg)
 
     def go_on_with(self, outcome: Returned | Raised) -> None:
         """As `set_result`, which would leave the task to the next turn of the loop."""
@@ -121,12 +126,14 @@ def _perform(
 
 
 def _hand_over(ended: _Ended) -> None:
-    """Only the last goes on at once, so a task that raises `SystemExit` strands no other."""
+    """Only a call that ended alone goes on at once. The last of several would overtake the rest."""
+    is_first = True
     while ended:
         future, outcome = ended.popleft()
         if future.cancelled():
             continue
-        if not ended:
+        if is_first and not ended:
             future.go_on_with(outcome)
-            return
+            return  # The task's next call may have ended too, and the loop's turn comes first.
         future.set_result(outcome)
+        is_first = False

@@ -143,12 +143,13 @@ def read_outcome(data: Json) -> Stored:
 
 
 def outcome_of(effect: Effect, stored: Stored, withheld: bool = False) -> Outcome:
-    """A stored outcome as `effect` takes it. To `reading()`, one of the wrong kind is damage."""
+    """A stored outcome as `effect` takes it. One of the wrong kind raises, as damage does."""
     if isinstance(stored, (Cut, Suspended, Raised)):
         return stored
     found: Any = stored
     if isinstance(effect, CallModel):
-        assert withheld or isinstance(stored, LLMResponse)
+        if not (withheld or isinstance(stored, LLMResponse)):
+            raise TypeError("the outcome of a request is not a reply")
         return Returned(LLMResponse(WITHHELD) if withheld else stored)
     if isinstance(effect, RunGuardrail):
         return Returned(

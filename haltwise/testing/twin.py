@@ -16,7 +16,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from haltwise.budgets.config import BudgetConfig
-from haltwise.states.agent import Agent, AgentTool, Handoff, State
+from haltwise.states.agent import Agent, AgentTool, Handoff
 from haltwise.states.check.swarms import is_open
 from haltwise.states.check.trace import TraceStep
 from haltwise.states.context import RunContext
@@ -28,11 +28,14 @@ from haltwise.states.policy.sources import HUMAN
 from haltwise.states.row import DONE, OK, Row, ToolEvent
 from haltwise.states.run_table import parse_event
 from haltwise.states.swarm import Swarm
-from haltwise.states.tool import FunctionTool, Tool, ToolUse
+from haltwise.states.tool import FunctionTool, Tool, ToolOptions, ToolUse
 from haltwise.states.until import Combined, Predicate, Until
 
 ITEMS = "(items)"
 """The graph, and its one node, around the twin of a `Map`, which has no guardrails to wait at."""
+
+_DROPPED = {"description", "max_result_tokens", "timeout", "needs", "formerly"}
+"""The options that a tool's twin lacks. Any other goes to it, so a new counter does too."""
 
 
 @dataclass(slots=True)
@@ -163,13 +166,14 @@ class _Twins:
 
     def _agent(self, real: Agent[Any]) -> Agent[Any]:
         states = [
-            State(
-                stage.name or "plain",
+            replace(
+                stage.declared,
+                instructions=None,
                 tools=[self.of(tool) for tool in stage.tools.values()],
                 handoffs=[self.of(handoff) for handoff in stage.handoffs.values()],
-                max_turns=stage.max_turns,
-                can_reply=stage.can_reply,
-                next_prompt=stage.next_prompt,
+                llm=None,
+                llm_config=None,
+                output_type=None,
             )
             for stage in real.plan.stages.values()
         ]
@@ -206,14 +210,10 @@ class _Twins:
         admits = self._guardrail(admission, real.guards.input)
         checks = self._guardrail(_result, real.guards.output)
         options: dict[str, Any] = {
-            "name": real.name,
-            "max_calls": real.max_calls,
-            "max_retries": real.max_retries,
+            **{name: getattr(real, name) for name in ToolOptions.__optional_keys__ - _DROPPED},
             "requires_approval": real.requires_approval is True or asks,
             "input_guardrails": [admits] if real.policy or real.guards.input else [],
             "output_guardrails": [checks] if real.guards.output else [],
-            "once_per": real.once_per,
-            "max_total": real.max_total,
             "idempotent": True,
         }
         if not isinstance(real, AgentTool):
@@ -246,12 +246,12 @@ class _Twins:
         return Predicate(_until) if is_open(real) else real
 
     def _graph(self, real: Graph) -> Graph:
-        return Graph(
-            real.name,
+        return replace(
+            real,
             nodes={name: self._node(node) for name, node in real.steps.items()},
             table=[self._row(row) for row in real.table],
-            max_steps=real.max_steps,
             input_guardrails=[entry],
+            output_guardrails=(),
         )
 
     def _parallel(self, real: Parallel) -> Parallel:

@@ -121,7 +121,7 @@ class Survey:
 
     def discard(self) -> None:
         """The check is over. With no cycles its moves are freed at once, which is quicker."""
-        del self.unfold
+        del self.unfold  # It holds a method, and so this survey.
         for flow in self._reaches:
             flow.forget_moves()
 

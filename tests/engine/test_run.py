@@ -123,6 +123,17 @@ def test_a_loaded_run_takes_the_outcome_of_what_was_under_way():
     assert (run.result.final_output, run.result.usage.total_tokens) == ("Paid.", 30)
 
 
+def test_a_request_that_is_sent_again_after_its_charge_bounds_the_next_by_its_new_reply():
+    target = agent(tools=[tool("pay")], output_guardrails=[allows()])
+    run = Run(target, "Pay.", budget=BudgetConfig(token_budget=100_000))
+    request = step(run, reply("Held back."))
+    run = Run.load(target, run.dump())
+    run.feed(request.id, Returned(LLMResponse("", (call("pay"),), TokenUsage(10, 3000))))
+    step(run, Returned("ok"), RunTool)
+    [request] = run.effects()
+    assert request.reservation().used.input_tokens > 3000
+
+
 @pytest.mark.parametrize("durable", [True, False])
 def test_a_recovered_payment_waits_for_a_human_or_ends_the_run(durable):
     run = Run(payer(), "Pay.")
@@ -286,6 +297,13 @@ def test_without_a_journal_any_value_will_do_and_there_is_no_dump():
 def test_what_is_not_a_dump_is_refused(dump):
     with pytest.raises(CheckpointError):
         Run.load(payer(), dump)
+
+
+def test_a_dump_in_which_a_request_ends_as_a_tool_does_is_refused():
+    run = Run(payer(), "Pay.")
+    step(run, reply(call("pay")))
+    with pytest.raises(CheckpointError, match=r"damaged.*not a reply"):
+        Run.load(payer(), run.dump().replace('"reply":', '"value":'))
 
 
 def test_the_example_pauses_and_finishes_with_no_event_loop(monkeypatch, capsys):

@@ -1,7 +1,9 @@
 """How a task on asyncio goes on once a thread has called its sync function."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from contextvars import ContextVar
 
 import pytest
@@ -43,6 +45,30 @@ def test_each_task_goes_on_as_itself_with_its_own_context(loop):
 
     tasks = ended_together(loop, named("ann"), named("bob"))
     assert loop.run_until_complete(asyncio.gather(*tasks)) == [("ann", True), ("bob", True)]
+
+
+def test_tasks_go_on_in_the_order_in_which_their_calls_ended(loop):
+    order = []
+
+    async def task(call):
+        await in_thread(call)
+        order.append(asyncio.current_task())
+
+    tasks = ended_together(loop, task, task, task)
+    loop.run_until_complete(asyncio.wait(tasks))
+    assert order == tasks
+
+
+def test_a_thread_that_is_abandoned_does_not_keep_its_task_alive(loop):
+    gate = threading.Event()
+    task = loop.create_task(in_thread(gate.wait))
+    loop.call_soon(task.cancel)
+    loop.run_until_complete(asyncio.wait([task]))
+    task = weakref.ref(task)
+    gc.collect()
+    is_freed = task() is None
+    gate.set()
+    assert is_freed
 
 
 @pytest.mark.parametrize("place", [0, 1])

@@ -1,5 +1,6 @@
 """A counter that is added as docs/architecture.md says is enforced and checked."""
 
+from dataclasses import dataclass
 from itertools import product
 
 import pytest
@@ -18,15 +19,21 @@ def over():
     return BudgetExceeded("It has been counted twice.", budget="new")
 
 
+@dataclass(frozen=True, eq=False)
+class Limited(State):
+    most: int = 0
+
+
 @pytest.fixture
 def count(monkeypatch):
-    """Let these events happen twice in each visit to the state "first"."""
+    """Let these events happen `most` times in each visit to a state that has that option."""
 
     def add(events, error):
-        usual, op = run_table.counted, use(Var("new", None, "visit"), 2, error=error)
+        usual = run_table.counted
 
         def counted(name, stage, edge):
-            new = (op,) * (stage.name == "first" and edge.event in events)
+            most = edge.event in events and getattr(stage.declared, "most", 0)
+            new = [use(Var("new", None, "visit"), most, error=error)] if most else []
             return (*usual(name, stage, edge), *new)
 
         monkeypatch.setattr(run_table, "counted", counted)
@@ -35,7 +42,7 @@ def count(monkeypatch):
 
 
 def desk(max_turns):
-    states = [State("first", can_reply=False, max_turns=max_turns), State("last", max_turns=1)]
+    states = [Limited("first", 2, can_reply=False, max_turns=max_turns), State("last", max_turns=1)]
     return agent(states=states, table=[Row("first", EXHAUSTED, "last")] if max_turns else [])
 
 
