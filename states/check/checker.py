@@ -64,7 +64,6 @@ def report_on(
     findings.sort(key=lambda finding: get_args(Severity).index(finding.severity))
     bound = replace(bound_of(root, survey, max_input_tokens), totals=totals_in(index))
     accounts = tuple(dict.fromkeys((*(budget.accounts if budget else ()), *catalog.accounts)))
-    survey.discard()
     return Report(
         target.name,
         tuple(findings),

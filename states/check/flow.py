@@ -209,9 +209,6 @@ class Flow:
             found = self._moves[at] = list(made)
         return found
 
-    def forget_moves(self) -> None:
-        self._moves.clear()
-
     def _after_child_ran_out(self, at: Location) -> Iterator[Move]:
         """A child ran out of turns. If this flow has some left, only the child has failed."""
         yield Move((*at[:-1], FAILED), ops=(_TURNS_REMAIN,))

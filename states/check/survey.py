@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from functools import cache, cached_property
 from itertools import count, repeat
 from typing import NamedTuple
@@ -110,20 +110,9 @@ class Survey:
     """A record of what each flow can reach, worked out once for the findings and the bound."""
 
     def __init__(self) -> None:
-        self._reaches: dict[Flow, Reach] = {}
+        self.reach: Callable[[Flow], Reach] = cache(Reach)
         self.unfold = cache(self._unfold)
         self._least: dict[tuple[Flow, Var], Least | None] = {}
-
-    def reach(self, flow: Flow) -> Reach:
-        if flow not in self._reaches:
-            self._reaches[flow] = Reach(flow)
-        return self._reaches[flow]
-
-    def discard(self) -> None:
-        """The check is over. With no cycles its moves are freed at once, which is quicker."""
-        del self.unfold  # It holds a method, and so this survey.
-        for flow in self._reaches:
-            flow.forget_moves()
 
     def _unfold(
         self,
