@@ -170,9 +170,9 @@ def specs(depth=2, *, faults=True, approvals=False):
     return st.integers(0, 2**64).map(lambda seed: _Dice(seed, faults, approvals).runnable(depth))
 
 
-def grown(seed, depth):
-    """One of `specs(depth, faults=False)`."""
-    return _Dice(seed, False, False).runnable(depth)
+def grown(seed, depth, *, faults=False):
+    """One of `specs(depth, faults=False)`, or with `faults`, one that has approvals too."""
+    return _Dice(seed, faults, faults).runnable(depth)
 
 
 class Case(NamedTuple):

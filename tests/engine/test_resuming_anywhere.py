@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from itertools import takewhile
 
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from tests.engine.chats import after_a_chat, decide, seeds
-from tests.engine.generate import AgentSpec, World, budgets, delays, mark, specs
+from tests.engine.generate import AgentSpec, World, budgets, delays, grown, mark, specs
 from tests.engine.kit import Go, assert_valid, on_virtual_time
 from tests.engine.stores import holding, lines_of, resume, thread
 
@@ -57,10 +57,11 @@ def effects(world, keys=True):
 
 
 def checks_of_the_prompt(lines):
-    """How many records lead up to the last verdict that came before any agent's charge."""
+    """How many records lead up to the last verdict before any agent moved on from a request."""
     records = [*map(json.loads, lines)]
     judges = {name for name, (path, _) in performers(records).items() if "judge[" in "".join(path)}
-    early = takewhile(lambda each: each["t"] != "charge" or each["id"] in judges, records)
+    requests = {each["id"] for each in records if each["t"] == "charge"} - judges
+    early = takewhile(lambda each: "moves" not in each or each["id"] not in requests, records)
     verdicts = (at for at, each in enumerate(early) if "verdict" in each or "judged" in each)
     return max(verdicts, default=-1) + 1
 
@@ -116,6 +117,7 @@ class Prefix:
     st.none() | budgets(),
     st.none() | seeds,
 )
+@example(grown(178754, 2, faults=True), [1], None, None)  # A request ends before a judge's verdict.
 def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
     spec, waits, budget, earlier
 ):
