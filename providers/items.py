@@ -21,6 +21,8 @@ class Text:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class _Media:
+    """What an image and a document have in common."""
+
     url: str | None = None
     data: str | None = field(default=None, repr=False)
     """The content, in base64."""

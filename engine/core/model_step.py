@@ -91,7 +91,7 @@ class ModelStep(Reserving):
     def issue(self) -> None:
         machine = self._machine
         if self.stream:
-            machine.attempts += 1
+            machine.count_attempt()
             held = machine.early is not None
             self.relay = Relay(machine, machine.stage, machine.plan.guarded_tools, held)
         if machine.early:

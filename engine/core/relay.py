@@ -64,7 +64,7 @@ class Relay:
         elif isinstance(delta, ArgumentsDelta):
             self._take_arguments(delta)
         else:
-            machine.attempts += 1
+            machine.count_attempt()
             self._begin()
 
     def release(self) -> None:

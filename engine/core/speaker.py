@@ -76,6 +76,9 @@ class Speaker(Machine):
             return f"The last reply of {self.agent.name} was not taken as its output. {last.text}"
         return None
 
+    def count_attempt(self) -> None:
+        self.attempts += 1
+
     def note(self, item: RunItem, sinks: Sinks | None = None) -> None:
         self.items.append(item)
         if self.sinks:

@@ -188,7 +188,8 @@ def _closed(past: Past, results: Sequence[ToolResultItem]) -> list[Message]:
     reply, owed = messages[at - 1] if at else None, []
     for call in reply.calls[len(messages) - at :] if isinstance(reply, AssistantMessage) else ():
         alike = [each for each in results if each.call.id == call.id]
-        result, *others = (e.result for e in [e for e in alike if e.call == call] or alike)
+        same = [each for each in alike if each.call == call] or alike
+        result, *others = (each.result for each in same)
         # Two nodes with one agent can make the very same call, and no item says whose it is.
         is_sure = all(each == result for each in others)
         owed.append(result if is_sure else ToolResult(call.id, PHRASES.unknown, True))

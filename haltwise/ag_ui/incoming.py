@@ -32,6 +32,8 @@ _ID = TypeAdapter[str](Id)
 
 
 class _Wire(BaseModel):
+    """A part of a request's body, whose keys are in camel case."""
+
     model_config = ConfigDict(alias_generator=to_camel)
 
 

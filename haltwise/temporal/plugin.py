@@ -135,6 +135,8 @@ class _Interceptor(worker.Interceptor):
 
     def __init__(self, registry: Registry) -> None:
         class Inbound(worker.WorkflowInboundInterceptor):
+            """The interceptor of one workflow."""
+
             def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
                 Switchboard(registry)
                 super().init(outbound)

@@ -40,6 +40,8 @@ _SHARED_MLP = {"input_linear": ["ffn_gate", "ffn_up"], "output_linear": ["ffn_do
 
 @dataclass(frozen=True, slots=True)
 class _Tensor:
+    """One tensor of a model's weights."""
+
     name: str
     raw: NDArray[np.uint8]
     """Mapped from the file, and not read until `encode`."""

@@ -88,6 +88,8 @@ def _download(source: Source, files: list[RepoFile], folder: Path, report: Repor
     label, total, done = f"Downloading {source.name}", sum(file.size for file in files), 0
 
     class Bar(tqdm):
+        """A progress bar that calls `report`, and draws nothing."""
+
         def __init__(self, **options: Any) -> None:
             super().__init__(**{**options, "disable": False})  # type: ignore[no-untyped-call]
 

@@ -33,7 +33,8 @@ def loop():
         yield runner.get_loop()
 
 
-def test_each_task_goes_on_as_itself_with_its_own_context(loop):
+@pytest.mark.parametrize("names", [["ann"], ["ann", "bob"]], ids=["alone", "together"])
+def test_each_task_goes_on_as_itself_with_its_own_context(loop, names):
     def named(name):
         async def task(call):
             user.set(name)
@@ -43,8 +44,8 @@ def test_each_task_goes_on_as_itself_with_its_own_context(loop):
 
         return task
 
-    tasks = ended_together(loop, named("ann"), named("bob"))
-    assert loop.run_until_complete(asyncio.gather(*tasks)) == [("ann", True), ("bob", True)]
+    tasks = ended_together(loop, *map(named, names))
+    assert loop.run_until_complete(asyncio.gather(*tasks)) == [(name, True) for name in names]
 
 
 def test_tasks_go_on_in_the_order_in_which_their_calls_ended(loop):
