@@ -50,7 +50,7 @@ class Draw(NamedTuple):
 
 
 class Caps(NamedTuple):
-    """Output tokens: the fewest worth sending for, those worth waiting for, and the most."""
+    """The output caps of a request: the lowest worth sending, or waiting for, and the highest."""
 
     least: int
     usual: int

@@ -102,7 +102,7 @@ class Account:
 @checks_keywords
 @dataclass(frozen=True, slots=True)
 class BudgetConfig:
-    """Ceilings on a run and everything under it. None means no ceiling.
+    """The ceilings on a run and everything under it. None means no ceiling.
 
     Attributes:
         cost_budget: US dollars.

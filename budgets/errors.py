@@ -39,6 +39,10 @@ class RunError(HaltwiseError):
         self.__cause__ = cause
         return self
 
+    def with_result(self, result: Any) -> Self:
+        self.result = result
+        return self
+
 
 class LimitError(RunError):
     """The next step would pass a limit, so it was not taken."""

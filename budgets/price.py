@@ -15,7 +15,7 @@ _MILLION = 1_000_000
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """US dollars per million tokens.
+    """A model's price, in US dollars per million tokens.
 
     Attributes:
         cached_input: Cache reads. Defaults to `input`.

@@ -51,9 +51,17 @@ class Beginning(Reporting):
     _forked_under: dict[str, Any] | None = None
 
     @classmethod
-    def prepare(cls, target: Definition, prompt: Any, options: Options, on: Thread | None) -> Self:
+    def prepare(
+        cls,
+        target: Definition,
+        prompt: Any,
+        options: Options,
+        on: Thread | None = None,
+        thread_id: str | None = None,
+    ) -> Self:
         """A new prompt that has yet to `start`. On a thread, even an empty one, it is durable."""
         run = cls.__new__(cls)
+        run.thread_id = thread_id
         run._begin(target, prompt, options, on, on is not None, on is not None, None)
         return run
 
@@ -119,7 +127,7 @@ class Beginning(Reporting):
         name, known, records = host.guests.find(described)
         run: Any = known or cls.__new__(cls)
         if known:
-            run.options = options
+            run.go_on_with(options)
             run.listen(sinks, streaming)
         else:
             run._take(host.core, target, prompt, options, FRESH, host, f"{host.key}.{name}.")
@@ -130,7 +138,7 @@ class Beginning(Reporting):
                     replay.replay(run, [*records])
             else:
                 run.start()
-            run.machine.rank = host.next_rank()
+            run.machine.rank_under(host)
             replay.recover(run)
         host.guests.join(name, run)
         return run  # type: ignore[no-any-return]
@@ -188,6 +196,10 @@ class Beginning(Reporting):
         if own or (outer and outer.accounts) or catalog.needs_accounts:
             require_store(core.root.options.store)
         options.preflight(target, bool(outer and outer.priced), bool(outer and outer.capped))
+
+    def go_on_with(self, options: Options) -> None:
+        """It has paused, and is resumed in memory."""
+        self.options = options
 
     def listen(self, sinks: Sinks, streaming: bool) -> None:
         """Its events go to `sinks`, and to the listeners of the run around it."""

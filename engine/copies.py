@@ -28,11 +28,11 @@ _CONTAINERS = (Counter, OrderedDict, defaultdict, deque)
 
 
 class IsLazy(Exception):
-    """The value holds an iterator, and reading that runs the user's code."""
+    """The sign that a value holds an iterator, which runs the user's code as it is read."""
 
 
 class TooLong(ValueError):
-    """The code has returned, and so has had its effect, but its result has no end."""
+    """The error for a result that has no end. Its code has returned, and so has had its effect."""
 
 
 def copied(value: Any, lazy: str = "keep", *, for_model: bool = False) -> Any:

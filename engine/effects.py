@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from haltwise.budgets.accounts import Caps, Draw
 from haltwise.budgets.config import INSTRUCTIONS_TIMEOUT
@@ -90,6 +90,22 @@ class Effect:
     exact = False
     """Its value goes on to other code, so it must come back from the store unchanged."""
 
+    def assign(self, id: str, frame: Any) -> None:
+        """`frame` has issued it."""
+        self.id = id
+        self.frame = frame
+        self.started = self.cancelled = False
+        if frame.screens:
+            self.gated, self.secret = False, True
+        elif frame.episode.closing and self.gated:
+            self.performed = self.keeps_busy = False
+
+    def note_started(self) -> None:
+        self.started = True
+
+    def note_cancelled(self) -> None:
+        self.cancelled = True
+
     @property
     def path(self) -> tuple[str, ...]:
         path: tuple[str, ...] = self.frame.path
@@ -116,14 +132,14 @@ class CallModel(Effect):
     lower_cap: Callable[[int], None]
     draws: Callable[[], tuple[list[Draw], Caps]]
     billed: Callable[[Outcome, Sequence[Draw]], list[int] | None]
-    reserved: Any = None
-    """What its driver has asked of the accounts, ahead of sending it."""
-    held_back = False
-    """Its driver has begun it, and cannot send it until a guardrail gives its verdict."""
-    awaits_accounts = False
-    """It has not been sent, as its accounts have yet to grant its reservation."""
+    copy_to_send: Callable[[int], CallModel]
+    waits_for: Literal["verdict", "accounts"] | None = None
+    """What it has begun without, and cannot be sent without."""
     charge: Charge | None = None
     """What it was charged, once it is settled."""
+
+    def wait_for(self, what: Literal["verdict", "accounts"] | None) -> None:
+        self.waits_for = what
 
     def vet(self, outcome: Outcome) -> Outcome:
         """Whatever a model did becomes an `LLMResponse` or a `ModelError`."""
@@ -185,6 +201,10 @@ class RunCode(Effect):
         callback, value = self.callback, self.value
         value = value if type(value) in UNCHANGING else copied(value)
         return partial(callback.fn, *callback.arguments(context or self.frame.context, value))
+
+    def use(self, callback: Callback) -> None:
+        """Call this instead, as the testing kit does with a fake."""
+        self.callback = callback
 
     @property
     def idempotency_key(self) -> str:
@@ -265,8 +285,11 @@ class AskStore(RunCode):
 
     gated = False
 
-    def __init__(self, name: str, code: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(
+        self, name: str, code: Callable[[], Awaitable[Any]], timeout: float | None = None
+    ) -> None:
         super().__init__(name, Callback(code, name, False, 0, True))
+        self.timeout = timeout
 
 
 class Wait(Effect):
@@ -298,6 +321,9 @@ class Reply:
     decide_rest: Callable[[], None] = lambda: None
 
 
+Vet = Callable[[dict[str, Any]], None]
+
+
 class Ask(Effect):
     """An `interrupt` to put to a human. Drivers leave it open, and the run pauses.
 
@@ -309,12 +335,19 @@ class Ask(Effect):
     """
 
     interrupt: Interrupt
-    returns: Any
-    vet: Callable[[dict[str, Any]], None] | None = None
-    written: str | None = None
     reply: Reply | None = None
     exact = True
     performed = keeps_busy = False
+
+    def __init__(self, returns: Any, vet: Vet | None, written: str | None) -> None:
+        self.returns, self.vet, self.written = returns, vet, written
+
+    def put(self, interrupt: Interrupt) -> None:
+        """This comes once it is issued, as an interrupt's id is made from its own."""
+        self.interrupt, self.name = interrupt, interrupt.tool or ""
+
+    def decide_by(self, reply: Reply) -> None:
+        self.reply = reply
 
 
 class AwaitBudget(Effect):

@@ -105,7 +105,7 @@ class MachineStartEvent(Event):
 
 @dataclass(frozen=True, slots=True)
 class MachineEndEvent(Event):
-    """A machine that was stopped from outside, with no error of its own, is "cancelled"."""
+    """A machine's ending. It is "cancelled" if stopped from outside, with no error of its own."""
 
     status: Status
     error: RunError | None

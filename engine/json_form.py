@@ -33,7 +33,7 @@ _EXPORTS = ("_asdict", "to_dicts", "to_pylist", "tolist", "to_list", "to_dict")
 
 
 class NoJsonForm(ValueError):
-    """The message names the value's type and its place."""
+    """The error for a value that JSON cannot hold. Its message names the type and the place."""
 
 
 class JsonForm:

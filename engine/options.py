@@ -32,14 +32,14 @@ class Options:
     budget: BudgetConfig | None
     handlers: Mapping[str, Callback]
     override: Callable[[LLM | None], LLM] | None
-    pool: Scope | None = None
-    """A budget that several outermost runs share."""
-    private: bool = False
-    """A nested run that may be another user's, and so shares nothing but limits."""
     start_in: str | None = None
     store: Any = None
     """The `Checkpointer` of the outermost run, for accounts."""
     prompt_id: str | None = None
+    pool: Scope | None = None
+    """A budget that several outermost runs share."""
+    private: bool = False
+    """A nested run that may be another user's, and so shares nothing but limits."""
 
     @classmethod
     def of(
@@ -51,6 +51,7 @@ class Options:
         llm: Override | None = None,
         start_in: str | None = None,
         _store: Any = None,
+        _prompt_id: str | None = None,
     ) -> Options:
         if not (start_in is None or isinstance(start_in, str)):
             raise UsageError(f"start_in takes the name of a state, not {start_in!r:.80}.")
@@ -63,7 +64,7 @@ class Options:
                 raise UsageError(f"error_handlers has no key {key!r}. {suggest(key, HANDLER_KEYS)}")
             handlers[key] = Callback.of(handler, f"The {key} handler")
         override = None if llm is None else _override(llm)
-        return cls(context, max_turns, budget, handlers, override, start_in=start_in, store=_store)
+        return cls(context, max_turns, budget, handlers, override, start_in, _store, _prompt_id)
 
     def model(self, own: LLM | None) -> LLM | None:
         return self.override(own) if self.override else own

@@ -108,6 +108,9 @@ class RunResult(Generic[OutputT]):
             return [*self._messages, AssistantMessage(shown(self.final_output))]
         return list(self._messages)
 
+    def _go_on_from(self, launch: Any) -> None:
+        self._resume = launch
+
     def __getstate__(self) -> dict[str, Any]:
         """What the run gave, without the live run. Only `final_output` can fail to be pickled."""
         agent, until = self.last_agent, self.stopped_by

@@ -152,6 +152,12 @@ class Run(Beginning, Generic[OutputT]):
         """What drives each run that code under `call` has started with `Runner`, while it does."""
         return {}
 
+    def note_guest(self, run: Run[Any], driver: Any) -> None:
+        self.guest_drivers[run] = driver
+
+    def forget_guest(self, run: Run[Any]) -> None:
+        self.guest_drivers.pop(run, None)
+
     def nest(
         self,
         effect: RunCode,
@@ -184,7 +190,7 @@ class Run(Beginning, Generic[OutputT]):
 
     def retry(self, finished: Sequence[Step]) -> None:
         """It has been taken back to before a failure. `finished` is what ended after that."""
-        self.core.retrying = True
+        self.core.note_retry()
         replay.feed_again(self, finished)
         self.recover()
 
@@ -206,7 +212,8 @@ class Run(Beginning, Generic[OutputT]):
             self.machine.discard()
             for frame in waiting:
                 frame.clear()
-            del self.machine, self.core.root
+            self.core.discard()
+            del self.machine
 
     # What it has come to.
 

@@ -84,6 +84,27 @@ class LLMError(ModelError):
         self.about_reply = self.billed = True
         return self
 
+    def on_setting(self, field: str) -> Self:
+        self.setting = field
+        return self
+
+    def in_stream(self) -> Self:
+        """It came after the reply had begun."""
+        self.billed = True
+        return self
+
+    def with_usage(self, usage: TokenUsage | None) -> Self:
+        self.usage = usage
+        return self
+
+    def with_retry_after(self, seconds: float) -> Self:
+        self.retry_after = seconds
+        return self
+
+    def with_message(self, message: str) -> Self:
+        self.args = (message,)
+        return self
+
     def on_account(self, name: str, renewal: str | None = None) -> Self:
         self.account, self.renewal = name, renewal
         return self

@@ -33,7 +33,7 @@ _DEAREST = _tiles(2833, 5667)
 
 
 class Family(NamedTuple):
-    """Models that have the same rules. The defaults are for a name that tells nothing.
+    """A group of models with the same rules. The defaults are for a name that tells nothing.
 
     Attributes:
         reasons: It reasons unless the request turns that off.

@@ -16,6 +16,8 @@ from haltwise.providers.errors import unsendable
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """A part of a message that is text."""
+
     text: str
 
 
@@ -75,6 +77,8 @@ Part = Text | Image | Document
 
 @dataclass(frozen=True, slots=True)
 class UserMessage:
+    """A message from the user."""
+
     content: str | tuple[Part, ...]
 
     @property
@@ -100,14 +104,14 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Native:
-    """Reasoning and signatures, as JSON values, which go back to their `origin` and no other."""
+    """A reply's reasoning and signatures, as JSON values. They go back only to their `origin`."""
 
     origin: str
     data: Any = field(repr=False)
 
 
 class _Billed:
-    """Room for the engine to note what a history was billed. No copy or JSON form has the note."""
+    """A message on which the engine can note a history's bill. No copy or JSON form has it."""
 
     __slots__ = ("_bill",)
 
@@ -129,6 +133,8 @@ class AssistantMessage(_Billed):
 @quick_init
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """What a model is told of one of its calls."""
+
     call_id: str
     content: str
     is_error: bool = False

@@ -19,7 +19,7 @@ Size = Callable[[Message], int]
 
 @dataclass(frozen=True, slots=True)
 class HistoryWindow:
-    """Send the newest `max_turns` replies with their results, or as many as fit `max_tokens`.
+    """A limit on the history that is sent: the newest `max_turns` replies, or `max_tokens`.
 
     The user's prompt and the newest message are always sent. A reply and its results stay or go
     together. Tokens are counted by their upper bound, a byte each, so the window is never

@@ -54,10 +54,10 @@ class Prompt(str):
         return prompt
 
     @classmethod
-    def typed(cls, message: Message) -> Prompt:
-        """One message, without the text of its attachments."""
-        prompt = cls(message.text)
-        prompt.messages = (message,)
+    def typed(cls, messages: Sequence[Message]) -> Prompt:
+        """Without the text of their attachments."""
+        prompt = cls("\n".join([each.text for each in messages]))
+        prompt.messages = messages
         return prompt
 
     @property

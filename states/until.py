@@ -95,7 +95,7 @@ class MemberReplied(Until):
 
 @dataclass(frozen=True, slots=True)
 class TextMentioned(Until):
-    """A member's text contains `text`. The user's prompt does not count."""
+    """The condition that a member's text contains `text`. The user's prompt does not count."""
 
     text: str
 

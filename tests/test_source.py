@@ -2,6 +2,7 @@
 
 import ast
 import re
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -63,14 +64,92 @@ def test_no_import_circle_has_more_than_four_files(modules):
     assert [each for each in circles(modules) if len(each) > 4] == []
 
 
-@pytest.mark.parametrize("layer", ["engine", "states"])
-def test_each_class_opens_by_saying_what_it_is(modules, layer):
+def test_each_class_opens_by_saying_what_it_is(modules):
     docstrings = {
         f"{name}.{node.name}": ast.get_docstring(node) or ""
         for name, tree in modules.items()
-        if name.startswith(f"haltwise.{layer}.")
         for node in ast.walk(tree)
         if isinstance(node, ast.ClassDef)
     }
-    assert docstrings
-    assert [name for name, text in docstrings.items() if not NOUN_PHRASE.match(text)] == []
+    unclear = [name for name, text in docstrings.items() if not NOUN_PHRASE.match(text)]
+    assert unclear == ["haltwise.evals.evaluators._Judgement"]  # A judge would be sent it.
+
+
+# Objects that are not ours, by the module that sets their attributes.
+LIBRARY_OBJECTS = {
+    "haltwise": {"value"},
+    "haltwise.ag_ui.responder": {"finished"},
+    "haltwise.ag_ui.transcript": {"reply"},
+    "haltwise.engine.balances.tables": {"weakref"},
+    "haltwise.engine.driver.storage": {"scope"},
+    "haltwise.engine.driver.tasks": {"scope"},
+    "haltwise.engine.parent": {"thread", "threading"},
+    "haltwise.engine.stores.sql": {"weakref"},
+    "haltwise.evals.evaluators": {"_brief"},
+    "haltwise.mcp.connection": {"connecting"},
+    "haltwise.mcp.transports": {"record"},
+    "haltwise.providers.local.worker": {"params"},
+    "haltwise.providers.pydantic_ai.llm": {"self._thread"},
+    "haltwise.providers.pydantic_ai.request": {"parameters"},
+}
+
+
+def assigned(tree):
+    found = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return [node for node in found if not isinstance(node.ctx, ast.Load)]
+
+
+def fields_of(kind, classes):
+    """Those of the class, and of its bases among `classes`."""
+    own = {node.attr for node in assigned(kind) if ast.unparse(node.value) == "self"}
+    for line in kind.body:
+        if isinstance(line, ast.FunctionDef):
+            own.add(line.name)
+        elif isinstance(line, ast.Assign | ast.AnnAssign):
+            own |= {node.id for node in ast.walk(line) if isinstance(node, ast.Name)}
+    bases = (base for each in kind.bases for base in classes.get(ast.unparse(each), ()))
+    return own.union(*(fields_of(base, classes) for base in bases if base is not kind))
+
+
+def written_from_outside(modules, whole_file=()):
+    """Where a field is assigned outside its class or, in the `whole_file` modules, its file."""
+    of_module = {
+        name: [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+        for name, tree in modules.items()
+    }
+    classes = {}
+    for kind in chain.from_iterable(of_module.values()):
+        classes.setdefault(kind.name, []).append(kind)
+    for name, tree in modules.items():
+        for node in assigned(tree):
+            holder = ast.unparse(node.value)
+            if holder == "self" or node.attr.startswith("__"):
+                continue
+            if holder.startswith(tuple(LIBRARY_OBJECTS.get(name, ()))):
+                continue
+            around = (
+                each for each in of_module[name] if each.lineno <= node.lineno <= each.end_lineno
+            )
+            owners = of_module[name] if name in whole_file else around
+            if not any(node.attr in fields_of(each, classes) for each in owners):
+                yield f"{name}: {ast.unparse(node)}"
+
+
+def test_a_field_is_seen_to_be_assigned_from_outside():
+    source = """
+class Effect:
+    def __init__(self): self.started = False
+    def twin(self, other): other.started = True
+class Driver:
+    def begin(self, effect): effect.started = True
+    def count(self): self.core.steps += 1
+"""
+    modules = {"p": ast.parse(source)}
+    assert [*written_from_outside(modules)] == ["p: effect.started", "p: self.core.steps"]
+    assert [*written_from_outside(modules, {"p"})] == ["p: self.core.steps"]
+
+
+def test_a_field_is_assigned_only_by_its_own_class(modules):
+    inner = ("haltwise.engine.", "haltwise.providers.", "haltwise.budgets.")
+    outer = {name for name in modules if not name.startswith(inner)}
+    assert [*written_from_outside(modules, outer)] == []

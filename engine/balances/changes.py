@@ -100,6 +100,33 @@ class _Row:
     def columns(self) -> tuple[object, ...]:
         return self.id, self.name, self.per, self.unit, self.ceiling, str(self.used), self.renews
 
+    def balance(self, per: Period | None, now: float) -> Balance:
+        """It is renewed first, if its period is over."""
+        if self.renews is None or is_over(self.renews, now):
+            self.used, self.in_flight, self.renews = 0, 0, renewal(per, now)
+        return Balance(self.used, self.in_flight, self.renews)
+
+    def draw(self, draw: Draw, amount: int) -> None:
+        self.name = None if draw.unit == "calls" else draw.name
+        self.per, self.unit, self.ceiling = draw.per, draw.unit, str(draw.limit)
+        self.used += amount
+
+    def settle(self, reservation: _Reservation, amount: int) -> None:
+        if self.renews == reservation.renews:  # Otherwise its period is over, and nobody draws.
+            self.used += amount - int(reservation.amount)
+
+    def count(self, reservation: _Reservation, sign: int, now: float) -> None:
+        self.changed = self.renews is not None
+        if reservation.renews == self.renews and reservation.until > now:
+            self.in_flight += sign
+
+    def stored_as(self, version: str) -> None:
+        if self.changed:
+            self.version = version
+
+    def go_on(self) -> None:
+        self.is_stored, self.changed, self.oldest = True, False, None
+
 
 class _Reservation(NamedTuple):
     """What a holder has of one balance: a row of the table."""
@@ -161,7 +188,7 @@ class Changes:
                 return False
         self._now, self._held, self._added, self._removed = then + elapsed, held, {}, set()
         for row in rows.values():
-            row.is_stored, row.changed, row.oldest = True, False, None
+            row.go_on()
         return True
 
     # Deciding. `UsageError` is raised only by a call that has changed nothing.
@@ -187,9 +214,7 @@ class Changes:
             return granted
         for place, (row, draw) in enumerate(zip(rows, draws, strict=True)):
             amount = draw.fixed + draw.rate * cap
-            row.name = None if draw.unit == "calls" else draw.name
-            row.per, row.unit, row.ceiling = draw.per, draw.unit, str(draw.limit)
-            row.used += amount
+            row.draw(draw, amount)
             self._put(
                 _Reservation(holder, place, row.id, row.renews, str(amount), str(cap), owner, until)
             )
@@ -199,9 +224,7 @@ class Changes:
         long_ago = self._now - _LONGEST
         if row.oldest and row.oldest < long_ago and draw.unit != "calls":
             self._tables.query(_FORGET, row.id, long_ago)
-        if row.renews is None or is_over(row.renews, self._now):
-            row.used, row.in_flight, row.renews = 0, 0, renewal(draw.per, self._now)
-        return Balance(row.used, row.in_flight, row.renews)
+        return row.balance(draw.per, self._now)
 
     def _living(self, id: str, balance: Balance) -> Balance:
         """`balance` with only those reservations in flight whose process lives."""
@@ -218,28 +241,20 @@ class Changes:
         if any(e.place >= len(amounts) or amounts[e.place] < 0 for e in self._held[holder]):
             raise UsageError("A reservation is settled with an amount, 0 or more, for each draw.")
         for each in self._take(holder):
-            row = self._rows[each.balance]
-            if row.renews == each.renews:  # Otherwise its period is over, and no one draws on that.
-                row.used += amounts[each.place] - int(each.amount)
+            self._rows[each.balance].settle(each, amounts[each.place])
 
     def _put(self, reservation: _Reservation) -> None:
         self._held[reservation.holder].append(reservation)
         self._added[reservation.balance, reservation.holder] = reservation
-        self._count(reservation, 1)
+        self._rows[reservation.balance].count(reservation, 1, self._now)
 
     def _take(self, holder: str) -> list[_Reservation]:
         held, self._held[holder] = self._held[holder], []
         for each in held:
             self._added.pop((each.balance, holder), None)
             self._removed.add((each.balance, holder))
-            self._count(each, -1)
+            self._rows[each.balance].count(each, -1, self._now)
         return held
-
-    def _count(self, reservation: _Reservation, sign: int) -> None:
-        row = self._rows[reservation.balance]
-        row.changed = row.renews is not None
-        if reservation.renews == row.renews and reservation.until > self._now:
-            row.in_flight += sign
 
     # Storing.
 
@@ -250,7 +265,7 @@ class Changes:
 
     def stored_as(self, version: str) -> None:
         for row in self._rows.values():
-            row.version = version if row.changed else row.version
+            row.stored_as(version)
 
     def store(self) -> None:
         """Row by row, which is quickest where a statement is no round trip."""

@@ -181,7 +181,7 @@ class AgentMachine(Requester):
         for agent in (self.definition, self.agent):
             if agent.name not in self.memory.seen:
                 own = declared(self, agent, "input")
-                self.memory.seen[agent.name] = [each.name for each in own]
+                self.memory.note_seen(agent.name, [each.name for each in own])
                 guardrails = joined(guardrails, own) if own else guardrails
         if self.plan.has_prompt_rows or self._prompt_is_due:
             self._prompt_is_due = self.plan.has_prompt_rows and self._hears_prompt()

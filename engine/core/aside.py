@@ -42,7 +42,7 @@ from haltwise.states.tool import ToolUse
 
 
 class Aside(Frame):
-    """The frame around one such agent, which keeps its text in."""
+    """The frame around a judge or a summariser, which keeps that agent's text from listeners."""
 
     holds_text = True
 

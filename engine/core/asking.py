@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from haltwise.engine.content import digest, shown
 from haltwise.engine.core.frame import Frame
 from haltwise.engine.core.gate import Gate, Side, chosen, joined
-from haltwise.engine.effects import Ask, Cut, Outcome, Reply, Returned
+from haltwise.engine.effects import Ask, Cut, Outcome, Reply, Returned, Vet
 from haltwise.engine.events import InterruptEvent
 from haltwise.engine.interrupts import Answer, Decision, Interrupt, Reject
 from haltwise.providers.items import Message, UserMessage
@@ -45,12 +45,19 @@ class Guarded(Frame):
         raise NotImplementedError
 
 
-def ask(frame: Frame, interrupt: Interrupt, then: Callable[[Outcome], None], returns: Any) -> Ask:
+def ask(
+    frame: Frame,
+    interrupt: Interrupt,
+    then: Callable[[Outcome], None],
+    returns: Any,
+    vet: Vet | None = None,
+    written: str | None = None,
+) -> Ask:
     """`then` gets the decision once the guardrails have passed it, or else a `Cut`.
 
     An `interrupt` with no id is given one.
     """
-    effect, core = Ask(), frame.core
+    effect, core = Ask(returns, vet, written), frame.core
     frame.episode.issue(frame, effect, partial(_screen, effect, then))
     if not interrupt.id:
         # An id is bound to its call, so an answer can never reach other arguments.
@@ -63,7 +70,7 @@ def ask(frame: Frame, interrupt: Interrupt, then: Callable[[Outcome], None], ret
             and _extends(interrupt.arguments, known.arguments)
         ):
             interrupt = replace(interrupt, id=known.id, arguments=known.arguments)
-    effect.interrupt, effect.name, effect.returns = interrupt, interrupt.tool or "", returns
+    effect.put(interrupt)
     if frame.episode.host is None:
         frame.emit(InterruptEvent(frame.path, interrupt))
     return effect

@@ -262,7 +262,7 @@ class Batch:
             if item.status == "failed":
                 machine.counts.apply(rule.on_failure)
         if item.status == "ok" and (run.hosting or run.agent):
-            machine.episode.relayed[id(item.result)] = item.result, run
+            machine.episode.note_relayed(item.result, run)
         if run.causes and run.arguments_blocked:
             machine.hide_call(run.call)
         if machine.scope.counts_repeats:
@@ -366,7 +366,7 @@ class Batch:
         run, results = self._last, filter(None, (*self._results, *self._earlier))
         item = next((each for each in results if run and each.call is run.call), None)
         if run and item:
-            self._machine.episode.relayed[id(item.result)] = item.result, run
+            self._machine.episode.note_relayed(item.result, run)
         return item
 
     def replace(self, item: ToolResultItem, instead: ToolResultItem) -> None:

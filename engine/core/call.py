@@ -144,7 +144,7 @@ class Call(Doubtable):
         if journal or self.repeats:  # Otherwise it needs its key only if in doubt.
             self.start_on_record()
         if journal:
-            episode.calls[self.key] = self
+            episode.note_call(self.key, self)
 
     def _key_in_nested_run(self) -> str:
         call = digest(self.name + self.input_digest())
@@ -247,7 +247,7 @@ class Call(Doubtable):
             self.core.end_repeat(doubt)
         # The records of its runs can come after its own end.
         if self.episode.calls and not self.hosting:
-            self.episode.calls.pop(self.key, None)
+            self.episode.forget_call(self.key)
         Frame.finish(self)
 
     def clear(self) -> None:

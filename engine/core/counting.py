@@ -43,7 +43,7 @@ class CountTokens(RunCode):
     def take(self, outcome: Outcome) -> None:
         """If it failed, the bound stays as it was."""
         if isinstance(outcome, Returned) and isinstance(outcome.value, str):
-            self._bound.bill = Bill.load(json.loads(outcome.value))
+            self._bound.keep(Bill.load(json.loads(outcome.value)))
 
 
 def refusal(llm: LLM, request: LLMRequest, tokens: int, needed: str, left: str, limit: str) -> str:

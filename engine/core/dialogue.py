@@ -57,8 +57,9 @@ class Dialogue:
         self._refused: _Instead = {}
         self._rewrite(earlier.messages)
         self.extend(prompt)
-        self.bound.bill = earlier.bill
-        if not earlier.bill and len(prompt) > 1:
+        if earlier.bill:
+            self.bound.keep(earlier.bill)
+        elif len(prompt) > 1:
             self.bound.take_bill(prompt)
 
     @property

@@ -93,7 +93,7 @@ class Episode(ABC):
         self.handled: list[Cause] = []
         self.moves: Moves = []
         if host is None:
-            core.root = self
+            core.begin_with(self)
 
     @abstractmethod
     def start(self) -> None:
@@ -139,14 +139,8 @@ class Episode(ABC):
     # Effects.
 
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
-        effect.id = self.key + str(next(self._numbers))
-        effect.frame = frame
-        effect.started = effect.cancelled = False
+        effect.assign(self.key + str(next(self._numbers)), frame)
         self.pending[effect.id] = effect
-        if frame.screens:
-            effect.gated, effect.secret = False, True
-        elif self.closing and effect.gated:
-            effect.performed = effect.keeps_busy = False
         if effect.performed:
             self.ready.append(effect)
         if effect.keeps_busy:
@@ -163,7 +157,7 @@ class Episode(ABC):
         if effect.id not in self.pending:
             return False
         if not effect.is_wait:
-            effect.started = True
+            effect.note_started()
             journal = self.core.journal
             if journal is not None and not journal.expected:
                 journal.started(effect, effect.frame.begin_fields(effect))
@@ -216,6 +210,18 @@ class Episode(ABC):
 
     def note_reply(self, messages: Sequence[Message]) -> None:
         self.replies = [*self.replies, messages]
+
+    def note_relayed(self, result: object, call: Frame) -> None:
+        self.relayed[id(result)] = result, call
+
+    def note_call(self, key: str, call: Frame) -> None:
+        self.calls[key] = call
+
+    def forget_call(self, key: str) -> None:
+        self.calls.pop(key, None)
+
+    def remember(self, path: tuple[str, ...], visit: Frame) -> None:
+        self.remembered[path] = visit
 
     def note_acted(self) -> None:
         self.acted = True
@@ -280,7 +286,7 @@ class Episode(ABC):
             self._fitted(answers), key=lambda e: isinstance(e[1], Reject)
         )
         beside = [each for each, _ in rest]
-        ask.reply = Reply(messages, prompt_id, beside, partial(self._decide, rest))
+        ask.decide_by(Reply(messages, prompt_id, beside, partial(self._decide, rest)))
         self._decide([(ask, decision)])
 
     def close_with(self, rejections: Mapping[str, Decision]) -> None:

@@ -95,6 +95,9 @@ class Frame:
         self.spawned += 1
         return self.spawned
 
+    def rank_under(self, host: Frame) -> None:
+        self.rank = host.next_rank()
+
     def adopt(self, child: Frame, then: Callable[[Any], None]) -> None:
         """Start `child`. `then(child)` is called when it has ended."""
         self.spawned = child.rank = self.spawned + 1

@@ -142,7 +142,8 @@ class NodeHost(Machine):
         path = (*self.path, name)[len(episode.path) + 1 :]
         last: Machine | None = episode.remembered.get(path)
         carry = last.carried() if last else episode.carry.nodes.get(path, FRESH)
-        episode.remembered[path] = machine = go_on(self, name, target, prompt, carry)
+        machine = go_on(self, name, target, prompt, carry)
+        episode.remember(path, machine)
         for member, dialogue in machine.dialogues.items():
             if last:
                 dialogue.follow(last.dialogues[member])

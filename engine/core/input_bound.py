@@ -98,6 +98,9 @@ class InputBound:
         # A window holds the newest messages, so the others need not be looked at.
         return _placed(bill, map(_key, sent), self._messages, len(self._messages) - len(sent))
 
+    def keep(self, bill: Bill) -> None:
+        self.bill = bill
+
     def bill_over(self, messages: Sequence[Message]) -> Bill | None:
         """The bill, with its spans as places in `messages`, which may differ in any way."""
         if self.bill is None or messages is self._messages:

@@ -381,7 +381,7 @@ class Machine(Guarded):
 
     def _call_handler(self, key: str) -> None:
         error: Any = self.error
-        error.result = self.episode.result_as("failed")
+        error = error.with_result(self.episode.result_as("failed"))
         handler = self.episode.options.handlers.get(key, _DECLINE)
         effect = RunHandler(key, handler, error, return_type(handler.fn))
         self.episode.issue(self, effect, partial(self._handled, key))

@@ -82,6 +82,9 @@ class Memory:
             stage = self._stages[name] = plan.stages[stage.next_prompt or stage.name]
         return stage
 
+    def note_seen(self, agent: str, guardrails: list[str]) -> None:
+        self.seen[agent] = guardrails
+
     def first_arrival(self, agent: str) -> bool:
         """True once for each agent."""
         first = agent not in self._arrived

@@ -157,7 +157,7 @@ class ModelStep(Reserving):
         if held is not None:
             scope.release(held)
             if core.journal:
-                del core.journal.reserving[self]
+                core.journal.note_settled(self)
         if not sent:
             return None
         if used is None:
@@ -184,8 +184,7 @@ class ModelStep(Reserving):
 
     def drop(self) -> None:
         """It will never be reported. If it began, the journal needs a charge, even of nothing."""
-        unsent = self.held_back or self.awaits_accounts
-        self.settle(_NOTHING if unsent else None, "cancelled", sent=self.started)
+        self.settle(_NOTHING if self.waits_for else None, "cancelled", sent=self.started)
 
     def _charge(self, used: TokenUsage | None, error: str | None, sent: bool = True) -> None:
         core = self._machine.core
@@ -266,7 +265,7 @@ class ModelStep(Reserving):
             return bound.bill_for(self.llm, self.request, used.input_tokens, used.output_tokens)
 
         if stored := self._machine.core.decide("bill", bill, rare=True):
-            bound.bill = stored if type(stored) is Bill else Bill.load(stored)
+            bound.keep(stored if type(stored) is Bill else Bill.load(stored))
 
     def _stopped_below_its_cap(self, used: TokenUsage | None) -> bool:
         """Whether it met the model's own limit, which may be below a cap that was raised."""

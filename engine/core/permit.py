@@ -275,8 +275,8 @@ class Permit(Call):
             self.note_asking()
             ask(self, asked, partial(self._told_of, other, raised), self.returns)
         elif self.needs > self.approved_by:
-            asking = ask(self, self.interrupt("approval"), self._decided, Any)
-            asking.vet, asking.written = partial(require_valid, self.tool), self._bare
+            vet = partial(require_valid, self.tool)
+            ask(self, self.interrupt("approval"), self._decided, Any, vet, self._bare)
         elif self._resumed or raised or self.approved_by or self.core.replays_unusual:
             self.enter_afresh()
         else:

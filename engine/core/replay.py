@@ -44,7 +44,6 @@ def replay(episode: Episode, records: list[Record]) -> None:
         while records:
             record = records.pop()
             if type(record) is Step:
-                core.now = record.at
                 core.expect(record)
                 episode.ready.clear()  # Or it would keep every effect alive, and all their frames.
             try:
@@ -141,7 +140,7 @@ def _step(episode: Episode, record: Step) -> None:
     if effect is None or record.asked != (effect.interrupt.id if type(effect) is Ask else None):
         raise _other_than(effect)
     if record.reply and isinstance(effect, Ask):
-        effect.reply = Reply(record.reply)
+        effect.decide_by(Reply(record.reply))
     episode.core.step(effect, _outcome(effect, record, withheld=record.withheld), record.at)
 
 

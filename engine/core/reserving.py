@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import copy
+
 from haltwise.budgets.accounts import Balance, Caps, Draw, draws_on, grant
 from haltwise.budgets.config import DEFAULT_OUTPUT_CAP, MIN_OUTPUT_CAP
 from haltwise.budgets.frozen import with_field
@@ -18,7 +20,7 @@ _UNSPENT = Balance(0, 0, 0)
 
 
 class Reserving(CallModel):
-    """A request, as far as its reservation.
+    """The part of a request that reserves what it may cost.
 
     Attributes:
         settled: Its reservation is closed.
@@ -71,9 +73,9 @@ class Reserving(CallModel):
 
     def _give_way(self) -> None:
         core = self._machine.core
-        if self.gated and (self.held_back or not self.started) and not self.cancelled:
-            self._gave_way = self.cancelled = True
-            core.to_cancel.append(self)
+        if self.gated and (self.waits_for == "verdict" or not self.started) and not self.cancelled:
+            self._gave_way = True
+            core.cancel(self)
             core.step(self, Cut.SKIPPED, core.now)
 
     def can_reserve(self) -> bool:
@@ -117,7 +119,7 @@ class Reserving(CallModel):
             self._held = self._at_most(self._quote.cap)
             self._machine.scope.hold(self._held)
             if journal := self._machine.core.journal:
-                journal.reserving[self] = None
+                journal.note_reserved(self)
 
     def reservation(self) -> Charge:
         """The most that it can be billed. No account grants more than it would if unspent."""
@@ -155,3 +157,10 @@ class Reserving(CallModel):
             scope.release(held)
             self._held = self._at_most(cap)
             scope.hold(self._held)
+
+    def copy_to_send(self, cap: int) -> Reserving:
+        """A copy with this cap, which a driver can send and leave the ledger as it is."""
+        own = copy(self)
+        own._held = None
+        own.lower_cap(cap)
+        return own

@@ -83,9 +83,23 @@ class Core:
             self._run_id = self._run_id()
         return self._run_id
 
+    def begin_with(self, root: Episode) -> None:
+        self.root = root
+
+    def share_with(self, forks: Any) -> None:
+        self.forks = forks
+
+    def note_retry(self) -> None:
+        self.retrying = True
+
+    def discard(self) -> None:
+        del self.root
+
     def expect(self, step: Step | None) -> None:
-        """Replay `step` next. With None, go back to running."""
+        """Replay `step` next, at its time. With None, go back to running."""
         assert self.journal
+        if step:
+            self.now = step.at
         self.replaying, self.replays_unusual = step is not None, False
         for label in self.journal.expect(step):
             if not label.startswith(_USUAL):
@@ -205,15 +219,19 @@ class Core:
             effect.frame.live[effect] = then  # The frame must hear of it before it winds up.
             self.soon.append((effect.frame, _skip, effect))
         elif hard or isinstance(effect, CallModel):
-            effect.cancelled = True
-            self.to_cancel.append(effect)
+            self.cancel(effect)
+
+    def cancel(self, effect: Effect) -> None:
+        effect.note_cancelled()
+        self.to_cancel.append(effect)
 
     def withdraw(self, effect: Effect) -> None:
         if effect.id in effect.frame.episode.pending:
             effect.frame.episode.resolve(effect)
-            effect.cancelled = True
             if isinstance(effect, Wait):
-                self.to_cancel.append(effect)
+                self.cancel(effect)
+            else:
+                effect.note_cancelled()
 
     def decide(
         self, label: str, choose: Callable[[], Any], *, rare: bool = False, quotes: bool = False

@@ -70,8 +70,8 @@ def take(frame: Frame, stored: Sequence[Any], then: Callable[[str | None], None]
 def give_back(frame: Frame, stored: Sequence[Any], then: Callable[[], None]) -> None:
     """If the store fails here, the keys stay with this thread, which can still use them."""
     holders = [StoreKey(*each).holder for each in stored]
-    effect = AskStore("give keys back", partial(_settle, frame, holders))
-    effect.timeout = _PARTING_SECONDS if frame.stopping else None
+    timeout = _PARTING_SECONDS if frame.stopping else None
+    effect = AskStore("give keys back", partial(_settle, frame, holders), timeout)
 
     def ended(outcome: Outcome) -> None:
         if outcome is Cut.LOST and not frame.stopping:

@@ -70,6 +70,16 @@ class Happening:
     def event(self) -> str:
         return tool_event(self.kind, self.tool) if self.tool else self.kind
 
+    def turn_out(self, kind: str) -> None:
+        """Later records show it to be of another kind."""
+        self.kind = kind
+
+    def end(self, kind: str, value: Any) -> None:
+        self.kind, self.value = kind, value
+
+    def take_row(self, move: StoredMove) -> None:
+        self.move = move
+
 
 class History:
     """The happenings of the holder that was at `path` in a thread's last prompt.
@@ -179,7 +189,7 @@ class History:
         for doubt in step.doubts:
             call = None if doubt.within else self._by_key.get(doubt.key)
             if call and not call.move and call.kind != "denied":
-                call.kind = "called"
+                call.turn_out("called")
 
     # Visits and messages.
 
@@ -211,7 +221,7 @@ class History:
     def _block(self) -> None:
         """A guardrail with `run_in_parallel` has its say while the first request is under way."""
         if self._unscreened:
-            self._unscreened.kind = "unheard"
+            self._unscreened.turn_out("unheard")
 
     # Calls.
 
@@ -226,7 +236,7 @@ class History:
         item = self._reach(is_it, overtaking=True)
         call = self._by_key[key] = self._add("called", tool=name, arguments=arguments, ran=True)
         if item and item.status == "denied":  # By an output guardrail.
-            call.kind, call.value = "denied", item
+            call.end("denied", item)
         return call
 
     def _told(self, note: Json) -> None:
@@ -237,7 +247,7 @@ class History:
         if (call.prompt, call.kind) != (self._number, "called"):
             call = self._add(kind, tool=call.tool, arguments=call.arguments)
             self._by_key[note["key"]] = call
-        call.kind, call.value = kind, Stored(note["output"]) if "output" in note else None
+        call.end(kind, Stored(note["output"]) if "output" in note else None)
 
     # Only a prompt's items say what became of a call that has no `begin` record.
 
@@ -280,7 +290,7 @@ class History:
         if phase == "guardrail_in":
             self._arrived(move.machine, state)
         if tool:
-            self._call_taken(kind, tool).move = move
+            self._call_taken(kind, tool).take_row(move)
         elif kind not in ("ask", "answer"):
             self._pass(len(self._batch))
         if kind in ("calls", "reply", "invalid", "handled"):
@@ -305,7 +315,7 @@ class History:
         last = self.happenings[-1]
         is_last = last.ran or last.kind == kind == "returned"
         if is_last and last.tool == tool and last.kind in (kind, "called") and not last.move:
-            last.kind = kind
+            last.turn_out(kind)
             return last
         item = self._reach(
             lambda each: (
@@ -363,9 +373,9 @@ def _kind_at(prompt: StoredPrompt, path: Path, records: Sequence[Record]) -> str
 def _ended(call: Happening, step: Step) -> None:
     outcome = step.outcome
     if isinstance(outcome, Value):
-        call.kind, call.value = "returned", Stored(outcome.data)
+        call.end("returned", Stored(outcome.data))
     elif isinstance(outcome, Raised) and not isinstance(outcome.error, ToolRetry):
-        call.kind, call.value = "failed", outcome.error
+        call.end("failed", outcome.error)
 
 
 def stage_in(table: Json | None, state: str | None) -> Json:

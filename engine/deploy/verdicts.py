@@ -224,5 +224,5 @@ class _Then:
     def earlier_calls(self, tools: Sequence[ToolRef]) -> list[EarlierCall]:
         keys = {"", *self.walk.history.keys[: self.event.begun]}
         record = Record()
-        record.added += (each for each in self.walk.entries if each.key in keys)
+        record.added.extend(each for each in self.walk.entries if each.key in keys)
         return record.calls(Catalog.of(self.walk.target).families(tools, self.plan.agent), "", None)

@@ -24,7 +24,7 @@ _LONGEST_NAP = 0.25
 Send = Callable[[LLMRequest], Awaitable[LLMResponse]]
 
 
-class _Reservation:
+class Reservation:
     """What one sending of a request takes of its accounts.
 
     Attributes:
@@ -40,8 +40,16 @@ class _Reservation:
         self._holder = os.urandom(16).hex()
         self._wanted = (self._holder, self.draws, self.caps, effect.timeout)
 
-    def ask(self) -> None:
+    async def ask_during(self, admit: Callable[[], Awaitable[bool]]) -> bool:
+        """Reserve in the commit with which `admit` stores the journal, ahead of `metered`."""
         self.asked = self._store.reserve_soon(*self._wanted)
+        admitted = False
+        try:
+            admitted = await admit()
+        finally:
+            if not admitted:
+                await self.give_back()
+        return admitted
 
     async def granted(self) -> Grant:
         try:
@@ -68,25 +76,10 @@ class _Reservation:
         await self.settle([0] * len(self.draws))
 
 
-async def reserve_during(effect: CallModel, admit: Callable[[], Awaitable[bool]]) -> bool:
-    """Reserve in the commit with which `admit` stores the journal, ahead of `metered`."""
-    effect.reserved = reservation = _Reservation(effect)
-    reservation.ask()
-    admitted = False
-    try:
-        admitted = await admit()
-    finally:
-        if not admitted:
-            effect.reserved = None
-            await reservation.give_back()
-    return admitted
-
-
-async def metered(effect: CallModel, send: Send) -> Returned | Raised:
+async def metered(effect: CallModel, send: Send, reservation: Reservation) -> Returned | Raised:
     """An account's refusal is an `LLMError` with its `account`, which every driver can store."""
-    reservation, effect.reserved = effect.reserved or _Reservation(effect), None
     draws, caps = reservation.draws, reservation.caps
-    effect.awaits_accounts = True
+    effect.wait_for("accounts")
     try:
         granted = await reservation.granted()
     except Exception as error:
@@ -98,7 +91,7 @@ async def metered(effect: CallModel, send: Send) -> Returned | Raised:
         return _refusal(draw, granted, f"cannot pay for the next request, which needs {needed}")
     amounts = [draw.fixed + draw.rate * granted.cap for draw in draws]
     effect.lower_cap(granted.cap)
-    effect.awaits_accounts = False
+    effect.wait_for(None)
     try:
         reply = await send(effect.request)
         amounts = effect.billed(Returned(reply), draws) or amounts
@@ -115,7 +108,7 @@ async def metered(effect: CallModel, send: Send) -> Returned | Raised:
 
 def cut_off(effect: Effect, how: Cut) -> Outcome:
     """The outcome of an effect that was interrupted or timed out. An unsent request is free."""
-    if not (isinstance(effect, CallModel) and effect.awaits_accounts):
+    if not (isinstance(effect, CallModel) and effect.waits_for == "accounts"):
         return how
     if how is Cut.INTERRUPTED:
         return Cut.SKIPPED

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 from contextlib import suppress
-from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -115,16 +114,7 @@ class Execution:
         else:
             self._begin(in_memory(launch), None)
         if self._listeners:
-            self._connect_listeners()
-
-    def _connect_listeners(self) -> None:
-        if not self.run.host:
-            self.driver.listeners += self._listeners
-        else:
-            self.driver.nested_listeners[self.run] = self._listeners
-        for listener in self._listeners:
-            if isinstance(listener, Feed):
-                listener.on_room = self.driver.changed.send
+            self.driver.listen(self.run, self._listeners)
 
     async def _claim(self, store: Checkpointer, thread_id: str) -> Claim:
         budget = self.launch.options.budget
@@ -147,7 +137,7 @@ class Execution:
                 await claim.release()
             raise
         if closer:  # The message has rejected all that the paused prompt was waiting for.
-            closer._connect_listeners()
+            closer.driver.listen(closer.run, closer._listeners)
             ended = await closer.drive()
             if isinstance(ended.error, CheckpointError):
                 raise ended.error
@@ -155,11 +145,12 @@ class Execution:
 
     def _begin(self, opening: Opening, claim: Claim | None) -> None:
         run = opening.run
-        self.run, self.driver, run.thread_id = run, Driver(run, claim), self.launch.thread_id
+        observers = []
         for make in OBSERVERS:
             if observer := make(run):
-                self.driver.observers.append(observer)
+                observers.append(observer)
                 self._listeners.append(Immediate(observer.on_event, self._listener_failed))
+        self.run, self.driver = run, Driver(run, claim, observers)
         if self._listeners or run.sinks:
             run.listen(tuple(each.events for each in self._listeners), self._streaming)
         opening.first_step()
@@ -193,7 +184,7 @@ class Execution:
         finally:
             driver.react()
         if not parent.driver:
-            root.guest_drivers[self.run] = driver
+            root.note_guest(self.run, driver)
 
     async def drive(self) -> RunResult[Any]:
         run, driver = self.run, self.driver
@@ -225,11 +216,7 @@ class Execution:
                 watching.close()
             if outside:
                 user_code.reset(outside)
-            if run.host:
-                driver.nested_listeners.pop(run, None)
-                driver.root.guest_drivers.pop(run, None)
-            else:
-                driver.listeners.clear()
+            driver.leave(run)
 
     async def _tell_forks(self, result: RunResult[Any]) -> None:
         """If this fails, the forks take the calls that it would have told of to be in doubt."""
@@ -256,8 +243,7 @@ class Execution:
     def _resumable(self, result: RunResult[Any]) -> RunResult[Any]:
         goes_on = result.status == "paused" or (result.error and self.launch.checkpointer)
         if goes_on and not self.run.host:
-            result._resume = again = copy(self.launch)
-            again.paused = [] if again.checkpointer else [self.run]
+            result._go_on_from(self.launch.to_go_on(self.run))
         return result
 
     def cancel(self) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import MISSING, dataclass, field, replace
 from typing import Any, TypedDict
 
 from haltwise.budgets.config import BudgetConfig, require_count, require_type
 from haltwise.budgets.errors import UsageError
 from haltwise.budgets.keywords import require_known
+from haltwise.budgets.ledger import Scope
 from haltwise.engine.checkpointer import Checkpointer, require_thread_id
 from haltwise.engine.core.answers import IfPaused
 from haltwise.engine.events import Event
@@ -23,6 +25,7 @@ from haltwise.states.agent import Agent
 from haltwise.states.callback import is_async
 from haltwise.states.context import RunContext
 from haltwise.states.definition import Definition
+from haltwise.states.errors import ThreadConflict
 
 Answers = Mapping[str, Decision]
 
@@ -91,7 +94,6 @@ class Launch:
         given = self.given
         self.checkpointer, self.thread_id = given.get("checkpointer"), given.get("thread_id")
         self.on_event = given.get("on_event")
-        self.options.store = self.checkpointer or self.options.store
         if self.checkpointer is None:
             if self.thread_id is not None:
                 raise UsageError(
@@ -113,7 +115,8 @@ class Launch:
         """This is done as `Runner` is called, since `gather` then moves the run to a new task."""
         if "parent" not in self.given:
             self.parent = parent = user_code.get()
-            self.options.private = parent is not None and not parent.is_here()
+            if parent is not None and not parent.is_here():
+                self.options = replace(self.options, private=True)
         elif (ctx := self.given["parent"]) is None:
             self.parent = parent = None
         else:
@@ -131,6 +134,32 @@ class Launch:
         if self.parent is None and user_code.get() is not None:
             self.find_parent()
 
+    def spend_from(self, pool: Scope, store: Checkpointer) -> None:
+        """Make it an outermost run that spends from `pool`, and keeps its accounts in `store`."""
+        self.options = replace(self.options, pool=pool, private=False, store=store)
+        self.parent = None
+
+    def to_go_on(self, run: Run[Any]) -> Launch:
+        """What a resume or a retry of its `run` starts from."""
+        again = copy(self)
+        again.paused = [] if self.checkpointer else [run]
+        return again
+
+    def take_paused(self, answers: Answers) -> Run[Any]:
+        """Only one resume gets it, and not one whose answers do not fit."""
+        try:
+            run = self.paused.pop()
+        except IndexError:
+            raise ThreadConflict(
+                "This pause has been resumed already. Use the newer result."
+            ) from None
+        try:
+            run.check(answers)
+        except BaseException:
+            self.paused.append(run)
+            raise
+        return run
+
     def quiet(self) -> ResumeOptions:
         """Its options for a run that the caller does not hear of."""
         return {"checkpointer": self.checkpointer, "thread_id": self.thread_id, "parent": None}
@@ -138,8 +167,7 @@ class Launch:
     def deliver(self, result: RunResult[Any]) -> RunResult[Any]:
         """Return the result, or raise its error."""
         if result.error and self.given.get("raise_on_error", True):
-            result.error.result = result
-            raise result.error
+            raise result.error.with_result(result)
         return result
 
 
@@ -160,9 +188,15 @@ def launch(
         require_count("max_turns", max_turns, optional=False)
     get: Any = given.get
     options = Options.of(
-        get("context"), max_turns, get("budget"), get("error_handlers"), get("llm"), get("start_in")
+        get("context"),
+        max_turns,
+        get("budget"),
+        get("error_handlers"),
+        get("llm"),
+        get("start_in"),
+        get("checkpointer"),
+        get("prompt_id"),
     )
-    options.prompt_id = get("prompt_id")
     require_type("prompt_id", options.prompt_id, str)
     if_paused = get("if_paused", "raise")
     if if_paused not in ("raise", "reject") and (not callable(if_paused) or is_async(if_paused)):
@@ -184,9 +218,10 @@ def relaunch(
             "answers maps interrupt ids to Approve(), Reject(reason) or Answer(value)."
         )
     get: Any = given.get
-    options = Options.of(get("context"), None, None, get("error_handlers"), get("llm"))
+    store = get("checkpointer")
+    options = Options.of(get("context"), None, None, get("error_handlers"), get("llm"), None, store)
     if not isinstance(target, RunResult):
-        if not isinstance(target, Definition) or get("checkpointer") is None:
+        if not isinstance(target, Definition) or store is None:
             what = "Retry a failed result" if retries else "Resume a paused result"
             raise UsageError(
                 f"{what}, or an agent, graph or swarm with checkpointer and thread_id."
@@ -206,11 +241,11 @@ def relaunch(
             f"This result is a copy, which cannot be {done}. Pass the agent, graph or swarm, "
             "with checkpointer and thread_id."
         )
-    if get("checkpointer") and not first.checkpointer:
+    if store and not first.checkpointer:
         raise UsageError("This run began with no checkpointer, so it can go on only in memory.")
     names = {"context": "context", "error_handlers": "handlers", "llm": "override"}
     changed = {name: getattr(options, name) for key, name in names.items() if key in given}
-    store = get("checkpointer") or first.checkpointer
+    store = store or first.checkpointer
     given = given | {"checkpointer": store, "thread_id": first.thread_id}
-    options = replace(first.options, **changed)
+    options = replace(first.options, store=store or first.options.store, **changed)
     return Launch(first.target, None, options, given, answers or {}, first.paused, retries)

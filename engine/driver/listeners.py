@@ -32,6 +32,10 @@ class Buffer(deque[Event]):
 
     discarded = False
 
+    def discard(self) -> None:
+        self.discarded = True
+        self.clear()
+
 
 class Listener:
     """The core appends to `events`, and the driver then calls `deliver`."""
@@ -41,6 +45,9 @@ class Listener:
 
     def deliver(self) -> None:
         raise NotImplementedError
+
+    def tell_of_room(self, tell: Callable[[], None]) -> None:
+        """`tell` is to be called when its events have had to wait, and there is room again."""
 
 
 class Immediate(Listener):
@@ -73,7 +80,10 @@ class Feed(Listener):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_room: Callable[[], None] = lambda: None
+        self._on_room: Callable[[], None] = lambda: None
+
+    def tell_of_room(self, tell: Callable[[], None]) -> None:
+        self._on_room = tell
 
     def deliver(self) -> None:
         if self.events.discarded:
@@ -87,9 +97,8 @@ class Feed(Listener):
         self.deliver()
 
     def discard(self) -> None:
-        self.events.discarded = True
-        self.events.clear()
-        self.on_room()
+        self.events.discard()
+        self._on_room()
 
     async def next(self) -> Event | None:
         """The next event, or None after the last."""
@@ -99,7 +108,7 @@ class Feed(Listener):
             self._arrival = self._arrival or anyio.Event()
             await self._arrival.wait()
         if len(self.events) == BUFFER // 2:
-            self.on_room()
+            self._on_room()
         return self.events.popleft()
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from itertools import count
@@ -19,7 +19,7 @@ from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from haltwise.engine.checkpointer import Claim
-from haltwise.engine.driver.accounts import cut_off, reserve_during
+from haltwise.engine.driver.accounts import Reservation, cut_off
 from haltwise.engine.driver.listeners import BUFFER, Listener, Observer
 from haltwise.engine.driver.perform import perform
 from haltwise.engine.driver.storage import GRACE, Notice, Storage
@@ -48,13 +48,36 @@ _YIELD_EVERY = 128
 
 
 class _Lane:
-    """The workers of one run."""
+    """The workers of one run.
+
+    Attributes:
+        group: Their tasks, once effects overlap.
+        idle: It is set when the run has ended or paused.
+    """
 
     idle: anyio.Event
 
     def __init__(self, run: Run[Any]) -> None:
-        self.run, self.workers, self.starting = run, 0, 0
+        self.run, self._workers, self._starting = run, 0, 0
         self.group: TaskGroup | None = None
+
+    def open(self, group: TaskGroup) -> None:
+        self.group, self.idle = group, anyio.Event()
+
+    def hire(self, work: Callable[[_Lane], Awaitable[None]]) -> None:
+        """Double the workers. Effects that never wait are then done before many are hired."""
+        if self.group and not self._starting:
+            self._starting = min(len(self.run.ready), max(self._workers, 1))
+            for _ in range(self._starting):
+                self.group.start_soon(self._hired, work, name="haltwise worker")
+
+    async def _hired(self, work: Callable[[_Lane], Awaitable[None]]) -> None:
+        self._starting -= 1
+        user_code.set(None)
+        if self.run.ready:
+            self._workers += 1
+            await work(self)
+            self._workers -= 1
 
 
 class Driver:
@@ -62,17 +85,20 @@ class Driver:
 
     Attributes:
         changed: It is sent after each step, and when a listener has made room.
-        listeners: Those of the outermost run.
-        nested_listeners: Those of each nested run that has any.
+        _listeners: Those of the outermost run.
+        _nested_listeners: Those of each nested run that has any.
+        _reservations: Those that were asked for ahead of requests that are about to be sent.
     """
 
-    def __init__(self, root: Run[Any], claim: Claim | None = None) -> None:
+    def __init__(
+        self, root: Run[Any], claim: Claim | None = None, observers: Sequence[Observer] = ()
+    ) -> None:
         follow_threads()
         self.root, self.core = root, root.core
         self.token, self.thread = current_token(), threading.get_ident()
-        self.listeners: list[Listener] = []
-        self.nested_listeners: dict[Run[Any], list[Listener]] = {}
-        self.observers: list[Observer] = []
+        self._listeners: list[Listener] = []
+        self._nested_listeners: dict[Run[Any], Sequence[Listener]] = {}
+        self.observers = observers
         self.changed, self._performed = Notice(), count()
         self._backend: Any = self.token.backend_class
         native: Any = self.token.native_token
@@ -80,12 +106,29 @@ class Driver:
         self._clock: Callable[[], float] = native.time if self._on_asyncio else anyio.current_time
         self._epoch = self._clock() - self.core.now
         self._running: dict[Effect, anyio.CancelScope] = {}
+        self._reservations: dict[Effect, Reservation] = {}
         self._lanes: dict[Run[Any], _Lane] = {}
         self._dropped: list[Run[Any]] = []
         self._closed = False
         self.storage: Storage | None = None
         if claim and self.core.journal:
             self.storage = Storage(claim, self.core.journal, self.fail, self.changed, self._unblock)
+
+    def listen(self, run: Run[Any], listeners: Sequence[Listener]) -> None:
+        if run.host:
+            self._nested_listeners[run] = listeners
+        else:
+            self._listeners += listeners
+        for listener in listeners:
+            listener.tell_of_room(self.changed.send)
+
+    def leave(self, run: Run[Any]) -> None:
+        """Its caller has its result, or has gone."""
+        if run.host:
+            self._nested_listeners.pop(run, None)
+            self.root.forget_guest(run)
+        else:
+            self._listeners.clear()
 
     async def drive(self, run: Run[Any]) -> None:
         """Perform the run's effects until it has ended or paused."""
@@ -145,14 +188,15 @@ class Driver:
             raise RunCancelled("The run around this one has been cancelled.")
 
     async def _drive_concurrently(self, lane: _Lane) -> None:
-        lane.idle, self._lanes[lane.run] = anyio.Event(), lane
+        self._lanes[lane.run] = lane
         try:
-            async with task_group() as lane.group:
-                self._hire(lane)
+            async with task_group() as group:
+                lane.open(group)
+                lane.hire(self._work)
                 await lane.idle.wait()
                 if self.storage:
                     await self.storage.rest()
-                lane.group.cancel_scope.cancel()  # Only deadlines can be left.
+                group.cancel_scope.cancel()  # Only deadlines can be left.
         finally:
             del self._lanes[lane.run]
         lane.run.requeue()
@@ -177,7 +221,7 @@ class Driver:
         while core.to_cancel:
             if scope := self._running.get(core.to_cancel.pop()):
                 scope.cancel()
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.deliver()
         if self._lanes:
             self._wake(self.root, own)
@@ -194,15 +238,15 @@ class Driver:
         """From any thread: another driver has taken steps, which may have stopped or freed runs."""
 
         def catch_up() -> None:
-            self.core.to_cancel += (each for each in self._running if each.cancelled)
-            self.core.stepped |= dict.fromkeys((*self._lanes, *self.nested_listeners))
+            self.core.to_cancel.extend(each for each in self._running if each.cancelled)
+            self.core.stepped.update(dict.fromkeys((*self._lanes, *self._nested_listeners)))
 
         self.announce(catch_up, self.root)
 
     def _deliver_nested(self, run: Any) -> None:
         """Its events go to the runs around it too."""
-        while run.host and self.nested_listeners:
-            for listener in self.nested_listeners.get(run, ()):
+        while run.host and self._nested_listeners:
+            for listener in self._nested_listeners.get(run, ()):
                 listener.deliver()
             run = run.host.episode
 
@@ -211,22 +255,9 @@ class Driver:
         if lane and not run.busy:
             lane.idle.set()
         elif lane and lane is not own and run.ready:
-            self._hire(lane)
+            lane.hire(self._work)
 
     # Workers.
-
-    def _hire(self, lane: _Lane) -> None:
-        """Double the workers. Effects that never wait are then done before many are hired."""
-        if lane.group and not lane.starting:
-            lane.starting = min(len(lane.run.ready), max(lane.workers, 1))
-            for _ in range(lane.starting):
-                lane.group.start_soon(self._hired, lane, name="haltwise worker")
-
-    async def _hired(self, lane: _Lane) -> None:
-        lane.starting -= 1
-        user_code.set(None)
-        if lane.run.ready:
-            await self._work(lane)
 
     def _take(self, lane: _Lane) -> Effect | None:
         run = lane.run
@@ -236,14 +267,14 @@ class Driver:
             effect = run.ready.pop(0)
             if not effect.cancelled:
                 if run.ready:
-                    self._hire(lane)
+                    lane.hire(self._work)
                 return effect
         return None
 
     async def _work(self, lane: _Lane) -> None:
         task = asyncio.current_task() if self._on_asyncio else None
         cancelling = task.cancelling() if task else 0
-        lane.workers, run = lane.workers + 1, lane.run
+        run = lane.run
         effect = self._take(lane)
         while effect is not None:
             outcome: Outcome | None
@@ -280,7 +311,6 @@ class Driver:
                 outcome = cut_off(effect, Cut.INTERRUPTED if effect.cancelled else Cut.TIMED_OUT)
             self._report(lane, effect, outcome)
             effect = self._take(lane)
-        lane.workers -= 1
         if self.storage and lane.group and lane.run.busy:
             await self.storage.flush()
 
@@ -304,12 +334,15 @@ class Driver:
         if self.storage and isinstance(effect, CallModel):
             if effect.gated and effect.frame.core.journal.holds_back:
                 # It reserves on accounts only afterwards, as the judge may need that room.
-                effect.held_back = True
+                effect.wait_for("verdict")
                 admitted = await self._store_journal(effect)
-                effect.held_back = False
+                effect.wait_for(None)
                 return admitted
             if effect.frame.scope.accounts:
-                return await reserve_during(effect, partial(self._store_journal, effect))
+                reservation = Reservation(effect)
+                if admitted := await reservation.ask_during(partial(self._store_journal, effect)):
+                    self._reservations[effect] = reservation
+                return admitted
         return await self._store_journal(effect)
 
     async def _store_journal(self, effect: Effect) -> bool:
@@ -334,7 +367,7 @@ class Driver:
             work = perform(effect, Parent(effect, self, self.thread), None, task)
         elif isinstance(effect, CallModel):
             on_delta = OnDelta(partial(self._on_delta, effect)) if effect.stream else None
-            work = perform(effect, None, on_delta)
+            work = perform(effect, None, on_delta, None, self._reservations.pop(effect, None))
         else:
             work = self._sleep(effect)
         if effect.timeout:
@@ -375,7 +408,7 @@ class Driver:
         effect.on_text(delta)
         for observer in self.observers:
             observer.on_chunk(effect)
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener.deliver()
         self._deliver_nested(effect.frame.episode)
         for sink in effect.frame.text_sinks:

@@ -36,16 +36,8 @@ class Opening(NamedTuple):
 def in_memory(launch: Launch) -> Opening:
     if launch.answers is None:
         return _new_prompt(launch, None)
-    try:
-        run = launch.paused.pop()
-    except IndexError:
-        raise ThreadConflict("This pause has been resumed already. Use the newer result.") from None
-    try:
-        run.check(launch.answers)
-    except BaseException:
-        launch.paused.append(run)
-        raise
-    run.options = launch.options
+    run = launch.take_paused(launch.answers)
+    run.go_on_with(launch.options)
     return Opening(run, partial(_resume, run, launch.answers))
 
 
@@ -67,13 +59,15 @@ async def on_thread(
         opening = _new_prompt(launch, thread)
     if thread.fork:
         core = opening.run.core
-        core.forks = ForkLog(store, thread_id, thread.fork, core)
+        core.share_with(ForkLog(store, thread_id, thread.fork, core))
         await core.forks.read()
     return opening
 
 
 def _new_prompt(launch: Launch, thread: Thread | None) -> Opening:
-    run: Run[Any] = Run.prepare(launch.target, launch.prompt, launch.options, thread)
+    run: Run[Any] = Run.prepare(
+        launch.target, launch.prompt, launch.options, thread, launch.thread_id
+    )
     return Opening(run, run.start)
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from haltwise.engine.copies import MAX_LAZY_ITEMS, UNCHANGING, IsLazy, copied
-from haltwise.engine.driver.accounts import metered
+from haltwise.engine.driver.accounts import Reservation, metered
 from haltwise.engine.driver.sync_calls import in_thread
 from haltwise.engine.effects import CallModel, Raised, Returned, RunCode
 from haltwise.engine.interrupts import Paused
@@ -22,6 +22,7 @@ async def perform(
     parent: Parent | None,
     on_text: OnText | None = None,
     task: object = None,
+    reservation: Reservation | None = None,
 ) -> Returned | Raised:
     """Code needs its `parent`. A request is streamed if it has `on_text`.
 
@@ -31,7 +32,7 @@ async def perform(
         if isinstance(effect, CallModel):
             send = partial(_stream, effect.llm, on_text) if on_text else effect.llm.acomplete
             if effect.frame.scope.accounts:
-                return await metered(effect, send)
+                return await metered(effect, send, reservation or Reservation(effect))
             return Returned(await send(effect.request))
         assert parent
         if effect.callback.is_async:

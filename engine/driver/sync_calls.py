@@ -54,12 +54,13 @@ class _Pending(asyncio.Future[Returned | Raised]):
 class _Ended(deque[tuple[_Pending, Any]]):
     """The outcomes that one event loop has yet to take. Only the calls under way keep it alive."""
 
-    loop: asyncio.AbstractEventLoop
+    def __init__(self, loop: Any) -> None:
+        self.loop = loop
 
 
 _Job = tuple[Context, Callable[[], Any], _Pending, _Ended]
 _idle: list[SimpleQueue[_Job]] = []
-_newest = ref(_Ended())
+_newest = ref(_Ended(None))
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -77,8 +78,7 @@ def _on_asyncio(call: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> _Pe
     global _newest
     context, future, ended = copy_context(), _Pending(loop=loop), _newest()
     if ended is None or ended.loop is not loop:
-        ended = _Ended()
-        ended.loop, _newest = loop, ref(ended)
+        _newest = ref(ended := _Ended(loop))
     if sniffio := sys.modules.get("sniffio"):  # The thread is not inside this event loop.
         context.run(sniffio.current_async_library_cvar.set, None)
     try:

@@ -55,7 +55,7 @@ def abandon(thread: Thread) -> list[Json]:
         closing = list(_closing(prompt.items, [*calls.doubts.values(), *doubts]))
         standing = replace(prompt, status="cancelled", interrupts=[], items=prompt.items + closing)
         if not any(isinstance(each, Summary) for each in records):
-            standing.prompt = _asked(prompt.target, steps)
+            standing = replace(standing, prompt=_asked(prompt.target, steps))
         carry = partial(_carry, records, standing.items)
         nodes = {at[1:]: carry(before.nodes.get(at[1:], FRESH), at, k) for at, k in visited.items()}
         after = Carry(nodes=nodes) if kind == "graph" else carry(before, (prompt.target,), kind)

@@ -56,7 +56,7 @@ _ERROR_FIELDS = (
 
 
 class Unstorable(ValueError):
-    """The message says what is wrong with the value."""
+    """The error for a value that a store cannot keep. Its message says why."""
 
 
 class StoredError(Exception):

@@ -107,6 +107,9 @@ class Entry:
             self.kept_in.spoil()
         self.key, self.status, self._dropped = key, "running", False
 
+    def keep_in(self, kept: KeptEntries) -> None:
+        self.kept_in = kept
+
     def drop(self) -> None:
         """It is off the record, however its call ends: a repeat may replace one under way."""
         self.end(None)
@@ -227,7 +230,7 @@ class KeptEntries:
         if is_stale or self.bear_on(new := Entries.of(prompts[self._count : count])):
             return KeptEntries().extended(prompts, count)
         for entry in new.by_key.values():
-            entry.kept_in = self
+            entry.keep_in(self)
         self.by_key |= new.by_key
         self.listed += new.listed()
         if count:

@@ -229,13 +229,11 @@ def _begin(data: Json, shared: Shared) -> Begin:
 def _step(data: Json, shared: Shared) -> Step:
     moves = [*map(shared.load_move, data.get("moves", ()))]
     decided, failed = data.get("decided", _NOTHING), data.get("failed", _NOTHING)
-    step = Step(data["t"], data["id"], data["at"], read_outcome(data), moves, decided, failed)
-    if not _RARE_NAMES.isdisjoint(data):
-        for name in _RARE_NAMES.intersection(data):
-            setattr(step, name, _RARE_FIELDS[name](data[name]))
-    if step.asked:
-        step.reply = reply_in(data)
-    return step
+    usual = data["t"], data["id"], data["at"], read_outcome(data), moves, decided, failed
+    if _RARE_NAMES.isdisjoint(data):
+        return Step(*usual)
+    rare = {name: _RARE_FIELDS[name](data[name]) for name in _RARE_NAMES.intersection(data)}
+    return Step(*usual, **rare, reply=reply_in(data))
 
 
 _READERS: Mapping[str, Callable[[Json, Shared], Record]] = {

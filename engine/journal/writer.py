@@ -121,6 +121,12 @@ class Journal:
 
     # A judge that waits for room in a budget, where held requests may be waiting for its verdict.
 
+    def note_reserved(self, request: CallModel) -> None:
+        self.reserving[request] = None
+
+    def note_settled(self, request: CallModel) -> None:
+        del self.reserving[request]
+
     def note_waiting_judge(self, waiter: Effect) -> None:
         self._judges.append(waiter)
 

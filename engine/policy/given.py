@@ -34,6 +34,9 @@ class Ended:
     is_faithful: bool
     replaced: bool = False
 
+    def note_replaced(self) -> None:
+        self.replaced = True
+
 
 @dataclass(slots=True, eq=False)
 class Found:
@@ -103,7 +106,7 @@ class Results:
         if before := self._newest.get(rivals):
             if before.order > order:
                 return
-            before.replaced = True
+            before.note_replaced()
         self._newest[rivals] = call = Ended(entry, order, arguments, result, is_faithful)
         if not entry.kept_in:
             self._unstored.append(call)

@@ -32,15 +32,12 @@ def typed_in(prompt: Sequence[Message]) -> list[Prompt]:
     """
     is_history = not all(isinstance(each, UserMessage) for each in prompt)
     last = prompt[-1:] if is_history else prompt
-    return [Prompt.typed(each) for each in last if isinstance(each, UserMessage)]
+    return [Prompt.typed((each,)) for each in last if isinstance(each, UserMessage)]
 
 
 def typed_text(prompt: Sequence[Message]) -> Prompt:
     """All of those as one text, which is what a `PROMPT` row and `if_paused` get."""
-    typed = typed_in(prompt)
-    text = Prompt("\n".join(typed))
-    text.messages = [message for each in typed for message in each.messages]
-    return text
+    return Prompt.typed([message for each in typed_in(prompt) for message in each.messages])
 
 
 class Words:

@@ -14,7 +14,7 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -61,24 +61,6 @@ _RANGE = """
 _NO_LIMIT = 2**62
 
 
-@dataclass(slots=True)
-class Search:
-    """A listing under way.
-
-    Attributes:
-        changed: The threads read so far that are not indexed as they stand, by number.
-        last: The number of the last that was read.
-        can_write: False once an attempt to write to the index has failed.
-        page: The result, once there is one.
-    """
-
-    query: Query
-    changed: dict[int, ThreadInfo] = field(default_factory=dict)
-    last: int = -1
-    can_write: bool = True
-    page: list[ThreadInfo] | None = None
-
-
 class Index:
     """The side of a connection that lists threads.
 
@@ -99,39 +81,26 @@ class Index:
         self._db.create((*_CREATE, *self._db.dialect.triggers))
         self._db.query("INSERT INTO haltwise_changed SELECT id, 0 FROM haltwise_threads")
 
-    def advance(self, search: Search) -> None:
-        """Do one batch of its work, so that runs which share the connection go on meanwhile."""
+    def look_among(self, tables: Collection[str]) -> None:
+        self.exists = TABLES.issubset(tables)
+
+    def open(self, *, add_tables: bool) -> bool:
+        """False if there is no store."""
         if not self._db.connect(create=False):
-            search.page = []
-            return
-        if search.last < 0 and not self.exists:
-            self._add_tables()
-        batch = self._changed(search.last)
-        search.changed |= batch
-        if len(batch) < BATCH:
-            indexed = self._page(search.query, search.changed) if self.exists else ()
-            search.page = search.query.page(chain(search.changed.values(), indexed))
-            return
-        search.last = max(batch)
-        if self.exists and search.can_write:
-            search.can_write = False
-            with suppress(Exception):  # A role that may only read gets the same page, later.
-                for number in self._store(batch):
-                    del search.changed[number]
-                search.can_write = True
+            return False
+        if add_tables and not self.exists:
+            with suppress(Exception):  # With a role that cannot, every thread is read each time.
+                with self._db.setting_up():
+                    if not TABLES.issubset(self._db.tables()):
+                        self.create()
+                self.exists = True
+        return True
 
     def tidy(self) -> None:
         if self.exists and self._db.connect(create=False):
-            self._store(self._changed(-1, _NOT_RUNNING))
+            self.store(self.changed(-1, _NOT_RUNNING))
 
-    def _add_tables(self) -> None:
-        with suppress(Exception):  # With a role that cannot, every thread is read each time.
-            with self._db.setting_up():
-                if not TABLES.issubset(self._db.tables()):
-                    self.create()
-            self.exists = True
-
-    def _changed(self, after: int, only: str = "") -> dict[int, ThreadInfo]:
+    def changed(self, after: int, only: str = "") -> dict[int, ThreadInfo]:
         found = self._read(after, only)
         running = {key: info.records for key, info in found.items() if info.status == "running"}
         dead = running.keys() - self._db.locked(running) if running else ()
@@ -156,7 +125,7 @@ class Index:
             found[number] = described(info, lines, known and _load(known))
         return found
 
-    def _store(self, batch: dict[int, ThreadInfo]) -> Collection[int]:
+    def store(self, batch: dict[int, ThreadInfo]) -> Collection[int]:
         """Index those that are not running and are still as they were read. Gives which."""
         db, still = self._db, [key for key, info in batch.items() if info.status != "running"]
         if not still:
@@ -176,8 +145,8 @@ class Index:
                 db.query(insert, *chain.from_iterable(part))
         return same
 
-    def _page(self, query: Query, changed: Collection[int]) -> list[ThreadInfo]:
-        if not query.keys:
+    def page(self, query: Query, changed: Collection[int]) -> list[ThreadInfo]:
+        if not (self.exists and query.keys):
             return []
         limit = min((query.limit or _NO_LIMIT) + len(changed), _NO_LIMIT)
         ranges = " UNION ALL ".join([_RANGE] * len(query.keys))
@@ -185,6 +154,43 @@ class Index:
         rows = self._db.query(f"{ranges} ORDER BY 1 DESC, 2 DESC LIMIT ?", *values, limit)
         current = [info for _, number, info in rows if number not in changed]
         return [*map(_load, current[: query.limit])]
+
+
+class Search:
+    """A listing under way.
+
+    Attributes:
+        page: The result, once there is one.
+        _changed: The threads read so far that are not indexed as they stand, by number.
+        _last: The number of the last that was read.
+        _can_write: False once an attempt to write to the index has failed.
+    """
+
+    def __init__(self, index: Index, query: Query) -> None:
+        self._index, self._query = index, query
+        self.page: list[ThreadInfo] | None = None
+        self._changed: dict[int, ThreadInfo] = {}
+        self._last, self._can_write = -1, True
+
+    def advance(self) -> None:
+        """Do one batch of its work, so that runs which share the connection go on meanwhile."""
+        index = self._index
+        if not index.open(add_tables=self._last < 0):
+            self.page = []
+            return
+        batch = index.changed(self._last)
+        self._changed |= batch
+        if len(batch) < BATCH:
+            indexed = index.page(self._query, self._changed)
+            self.page = self._query.page(chain(self._changed.values(), indexed))
+            return
+        self._last = max(batch)
+        if index.exists and self._can_write:
+            try:
+                for number in index.store(batch):
+                    del self._changed[number]
+            except Exception:  # A role that may only read gets the same page, later.
+                self._can_write = False
 
 
 def _entries(number: int, info: ThreadInfo) -> list[tuple[Any, ...]]:

@@ -26,6 +26,10 @@ class _Kept:
     status: ThreadStatus = "running"
     updated: float = 0
 
+    def add(self, records: Sequence[str], status: ThreadStatus) -> None:
+        self.records += records
+        self.status, self.updated = status, time.time()
+
 
 class MemoryCheckpointer(Checkpointer):
     """A store that keeps threads for as long as it lives, in the same format as any other."""
@@ -45,6 +49,20 @@ class MemoryCheckpointer(Checkpointer):
                 raise in_use(thread_id)
             self._claimed.add(thread_id)
         return _MemoryClaim(self, thread_id, Prefix(self._threads.get(thread_id, _Kept()).records))
+
+    def _append(
+        self, name: str, position: int, records: Sequence[str], status: ThreadStatus
+    ) -> None:
+        with self._lock:
+            kept = self._threads.get(name) or _Kept()
+            if len(kept.records) != position:
+                raise moved_on(name)
+            kept.add(records, status)
+            self._threads[name], self._changed[name] = kept, None
+
+    def _release(self, name: str) -> None:
+        with self._lock:
+            self._claimed.discard(name)
 
     async def records(self, thread_id: str) -> Sequence[str]:
         require_thread_id(thread_id)
@@ -106,17 +124,11 @@ class _MemoryClaim(Claim):
         self._store, self._thread_id, self.records = store, thread_id, records
 
     async def append(self, position: int, records: Sequence[str], status: ThreadStatus) -> None:
-        store, name = self._store, self._thread_id
-        with store._lock:
-            kept = store._threads.get(name) or _Kept()
-            if not self._held or len(kept.records) != position:
-                raise moved_on(name)
-            kept.records += records
-            kept.status, kept.updated = status, time.time()
-            store._threads[name], store._changed[name] = kept, None
+        if not self._held:
+            raise moved_on(self._thread_id)
+        self._store._append(self._thread_id, position, records, status)
 
     async def release(self) -> None:
         if self._held:
             self._held = False
-            with self._store._lock:
-                self._store._claimed.discard(self._thread_id)
+            self._store._release(self._thread_id)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -39,6 +40,11 @@ class Contents:
     checksum: int = 0
     characters: int = 0
     checked: float = field(default_factory=time.monotonic)
+
+    def add(self, records: Sequence[str], characters: int, checksum: int) -> None:
+        self.records += records
+        self.characters += characters
+        self.checksum = checksum
 
 
 class Reader:
@@ -87,10 +93,9 @@ class Reader:
             raise damaged(f"a row of {name!r} is missing or has been changed")
         _, _, length, checksum = rows[0]
         text = "".join(texts)
-        records = known.records
-        records += text.split("\n")[:-1]
-        if len(records) != length:
-            raise damaged(f"{name!r} should have {length!r} records, and has {len(records)}")
-        if zlib.crc32(text.encode(), known.checksum) != checksum:
+        known.add(text.split("\n")[:-1], len(text), zlib.crc32(text.encode(), known.checksum))
+        if len(known.records) != length:
+            raise damaged(f"{name!r} should have {length!r} records, and has {len(known.records)}")
+        if known.checksum != checksum:
             raise damaged(f"the records of {name!r} do not match their checksum")
-        return Contents(records, checksum, known.characters + len(text), known.checked)
+        return known

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from haltwise.budgets.accounts import AccountInfo
 from haltwise.budgets.errors import UsageError
@@ -66,14 +67,11 @@ class SharedBalances(Connection, Balances):
         are_new = all(job.can_wait for job in jobs if isinstance(job.task, Reserve))
         changes = last if last and are_new and last.go_on(tasks) else Changes(self, tasks)
         for job in jobs:
-            job.error = None
+            answer: Any = changes.reserve if isinstance(job.task, Reserve) else changes.settle
             try:
-                if isinstance(job.task, Reserve):
-                    job.value = changes.reserve(*job.task)
-                else:
-                    changes.settle(*job.task)
+                job.succeed(answer(*job.task))
             except UsageError as error:
-                job.error = error
+                job.fail(error)
         return changes
 
     def accounts(self) -> list[AccountInfo]:

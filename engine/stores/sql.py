@@ -102,14 +102,14 @@ class Database(Worker, SharedBalances):
         """The connection has closed, and its locks have ended."""
         self.claims.clear()
         self._owner, self._has_balances, self._last = NOBODY, False, None
-        self.index.exists = False
+        self.index.look_among(())
 
     # The tables.
 
     def is_set_up(self) -> bool:
         """False if there are no tables. Those of another program or a later release raise."""
         tables = set(self.tables())
-        self.index.exists = tables >= index.TABLES
+        self.index.look_among(tables)
         if not (tables := tables - index.TABLES):
             return False
         if "haltwise_store" not in tables:
@@ -166,16 +166,16 @@ class Database(Worker, SharedBalances):
 
     def _attempt(self, job: Job, task: Callable[[], Any]) -> None:
         try:
-            job.value = task()
+            job.succeed(task())
         except Exception as error:
-            job.error = error if isinstance(error, HaltwiseError) else self.explain(error)
+            job.fail(error if isinstance(error, HaltwiseError) else self.explain(error))
 
     def _commit(self, appends: dict[_SQLClaim, Job], changes: list[Job]) -> None:
         """What is wrong only with the balances fails no append."""
         commit, balances, tried = Job(None), Job(None), False
         decided: Changes | None = None
         if changes and self._has_balances and self.claims.keys() & {each.key for each in appends}:
-            balances.value = True  # The append checks the connection, and could not use a new one.
+            balances.succeed(True)  # The append checks the connection, and could not use a new one.
         elif changes:
             create = any(isinstance(job.task, Reserve) for job in changes)
             self._attempt(balances, partial(self.open_balances, create=create))
@@ -195,7 +195,7 @@ class Database(Worker, SharedBalances):
         if changes and (error := balances.error or commit.error):
             self.disown()
             for job in changes:
-                job.error = _copy(error)
+                job.fail(_copy(error))
         if decided and not commit.error:
             self._last = decided
         if commit.error and tried and self.claims:  # A lost connection has no claims.
@@ -203,11 +203,11 @@ class Database(Worker, SharedBalances):
             return
         for claim, job in due.items():
             if commit.error:
-                job.error = _copy(commit.error)
+                job.fail(_copy(commit.error))
             elif claim.key in commit.value:
                 claim.took(job.task.records, job.value)
             else:
-                job.error = moved_on(claim.name)
+                job.fail(moved_on(claim.name))
 
     def require_length(self, claim: _SQLClaim, position: int) -> None:
         if self.claims.get(claim.key) is not claim:
@@ -234,8 +234,7 @@ class Database(Worker, SharedBalances):
     def take(self, claim: _SQLClaim) -> None:
         self._acquire(claim)
         try:
-            claim.contents = self._reader.take(claim.name)
-            claim.records = claim.contents.records[:]
+            claim.begin_with(self._reader.take(claim.name))
         except Exception:
             self.release(claim)
             raise
@@ -300,10 +299,12 @@ class _SQLClaim(Claim):
         self._store, self.name, self.key = store, name, number_of(name)
         self.contents = Contents()
 
+    def begin_with(self, contents: Contents) -> None:
+        self.contents, self.records = contents, contents.records[:]
+
     def took(self, records: Sequence[str], write: Write) -> None:
-        self.contents.records += records
-        self.contents.characters += len(write.lines)
-        self.contents.checksum, self.status = write.checksum, write.status
+        self.contents.add(records, len(write.lines), write.checksum)
+        self.status = write.status
 
     async def append(self, position: int, records: Sequence[str], status: ThreadStatus) -> None:
         database = self._store._database
@@ -348,9 +349,9 @@ class SQLCheckpointer(Checkpointer):
         return await self._do(partial(self._database.follow, thread_id))
 
     async def threads(self, **filters: Unpack[Filters]) -> list[ThreadInfo]:
-        search = index.Search(Query.of(filters))
+        search = index.Search(self._database.index, Query.of(filters))
         while search.page is None:
-            await self._do(partial(self._database.index.advance, search))
+            await self._do(search.advance)
         return search.page
 
     async def delete(self, thread_id: str) -> bool:

@@ -43,6 +43,22 @@ class Job:
         self.value: Any = None
         self.error: Exception | None = None
 
+    def succeed(self, value: Any) -> None:
+        self.value, self.error = value, None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+
+    def put_off(self) -> None:
+        """That is done only once."""
+        self.can_wait = False
+
+    def finish(self) -> None:
+        self.done = True
+        if self.notify:
+            with suppress(RuntimeError):  # Its event loop has closed.
+                self.notify()
+
 
 class Worker(ABC):
     """A queue of jobs, and the thread that does them, which starts with the first.
@@ -152,17 +168,15 @@ class Worker(ABC):
     def _serve_waiting(self) -> None:
         jobs = [self._jobs.popleft() for _ in range(len(self._jobs))]
         if later := self.put_off(jobs):
+            self._lingering = True
             for job in reversed(later):
-                job.can_wait, self._lingering = False, True
+                job.put_off()
                 jobs.remove(job)
                 self._jobs.appendleft(job)
         with self._busy:
             self.perform(jobs)
         for job in jobs:
-            job.done = True
-            if job.notify:
-                with suppress(RuntimeError):  # Its event loop has closed.
-                    job.notify()
+            job.finish()
 
 
 def _resolve(future: asyncio.Future[None]) -> None:

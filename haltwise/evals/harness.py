@@ -87,7 +87,7 @@ class _Harness:
             raise UsageError("An eval needs at least one case.")
         target, ceilings = self.setup.target, (self.pool.priced, self.pool.capped)
         options = launch(Definition, target, "", self.setup.options, self.setup.max_turns).options
-        options.store = MemoryCheckpointer()
+        options = replace(options, store=MemoryCheckpointer())
         options.preflight(target, *ceilings)
         ready = []
         spellings: dict[str, str] = {}
@@ -95,7 +95,7 @@ class _Harness:
             name = case.name or str(number)
             try:
                 for prompt in case.script:
-                    Run.prepare(target, prompt, options, None)
+                    Run.prepare(target, prompt, options)
                 _copy_of_context(case)
                 if case.user:
                     Options.of().preflight(case.user, *ceilings)

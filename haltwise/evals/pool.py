@@ -83,8 +83,7 @@ class Pool(Scope):
     async def _wake_waiting_runs(self) -> None:
         """A run that waits for room does not hear of another's request settling, so tell it."""
         while self.capped:
-            await self.listener.changed.wait()
-            self.listener.changed = anyio.Event()
+            await self.listener.wait()
             for driver in list(self.drivers):
                 driver.tick()
                 driver.core.catch_up()
@@ -92,17 +91,21 @@ class Pool(Scope):
 
 
 class _ReservationListener(Listener):
-    """A listener to every run, which sets `changed` when a request is reserved or settled."""
+    """A listener to every run, which notices when a request is reserved or settled."""
 
     def __init__(self, pool: Pool) -> None:
         super().__init__()
-        self._pool, self._seen, self.changed = pool, (0, 0), anyio.Event()
+        self._pool, self._seen, self._changed = pool, (0, 0), anyio.Event()
 
     def deliver(self) -> None:
         now = len(self._pool.charges), self._pool.open_reservations
         if now != self._seen:
             self._seen = now
-            self.changed.set()
+            self._changed.set()
+
+    async def wait(self) -> None:
+        await self._changed.wait()
+        self._changed = anyio.Event()
 
 
 class Meter(Parent):
@@ -134,12 +137,11 @@ class Meter(Parent):
 
     async def run(self, call: Launch) -> RunResult[Any]:
         """The result, however the run ends."""
-        call.options.pool, call.options.private, call.parent = self._scope, False, None
-        call.options.store = self.store
+        call.spend_from(self._scope, self.store)
         execution = Execution(call)
         await execution.open()
         self._pool.drivers[execution.driver] = None
-        execution.driver.listeners.append(self._pool.listener)
+        execution.driver.listen(execution.run, [self._pool.listener])
         try:
             result = await execution.drive()
         finally:

@@ -40,6 +40,12 @@ class Steps:
         )
         return len(self.all) - 1
 
+    def tick(self, at: float) -> None:
+        self.at = max(self.at, at)
+
+    def mark(self, marks: Marks) -> None:
+        self.marks = marks
+
     def add_at(self, path: Path, words: Said, about: Json | None = None) -> int:
         self.marks = Marks(here := self.trail.here(path), here)
         return self.add(words, {"where": self.where(path), **(about or {})})

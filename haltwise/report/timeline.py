@@ -85,7 +85,7 @@ class Timeline:
     # A record's own step.
 
     def _step(self, step: Step) -> None:
-        self.steps.at = max(self.steps.at, step.at)
+        self.steps.tick(step.at)
         begun = self._begun.pop(step.id, None) if step.kind == "step" else None
         asked = self._interrupts.get(step.asked or "")
         path = begun.path if begun else asked.path if asked else None
@@ -96,7 +96,7 @@ class Timeline:
         if words:
             if words.kind == "denied" and any(each.policy == "guardrail" for each in step.denied):
                 words = words._replace(kind="guard")  # The call's own step is the failure.
-            self.steps.marks = marks if step.moves or path else Marks([], self.steps.marks.now)
+            self.steps.mark(marks if step.moves or path else Marks([], self.steps.marks.now))
             if charge := self._charges.pop(step.id, None):
                 about["billed"] = display.bill(charge)
             about |= {"where": where, "moves": [*map(transition, step.moves)]}
@@ -228,9 +228,8 @@ class Timeline:
         waiting = [key for each in summary.interrupts for key in self._trail.here(each.path)]
         places = (self.stops.causes or self.stops.all) if summary.status != "completed" else ()
         stopped = [key for path in places for key in self._trail.here(path, stopped=True)]
-        self.steps.marks = Marks(
-            waiting, waiting or ([] if stopped else self.steps.marks.now), stopped
-        )
+        now = waiting or ([] if stopped else self.steps.marks.now)
+        self.steps.mark(Marks(waiting, now, stopped))
         if summary.status == "completed":
             words = Said("good", "Completed", [("Output", wording.value(summary.output))])
         elif summary.status == "paused":

@@ -109,7 +109,7 @@ class Trail:
         visits, entry = self._descend(move.path)
         marks.taken += [visit.place for visit in visits]
         for visit in visits if _begins_a_turn(move) else ():
-            visit.spent.turns += 1
+            visit.spent.add_turn()
         self._entered[(*move.path, move.to)] += 1
         at = None if entry is None else self._team(entry).get(move.machine)
         if entry is None or at is None:

@@ -26,7 +26,7 @@ _LINE = 160
 
 @dataclass(slots=True)
 class Sum:
-    """Turns and requests added up. `atto` counts those whose price is known."""
+    """A total of turns and requests. `atto` counts those whose price is known."""
 
     turns: int = 0
     requests: int = 0
@@ -41,6 +41,9 @@ class Sum:
         for entry in entries:
             total.add(entry)
         return total
+
+    def add_turn(self) -> None:
+        self.turns += 1
 
     def add(self, entry: LedgerEntry) -> None:
         self.requests += 1

@@ -19,7 +19,7 @@ __all__ = ["Spec", "SpecError", "json_schema", "load", "load_all"]
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """All that a file defines. `definitions` and `rules` are by the definition's name."""
+    """What a spec file defines. `definitions` and `rules` are by the definition's name."""
 
     path: str
     definitions: Mapping[str, Definition]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import threading
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -92,7 +92,8 @@ class Attempt(Parent):
         if effect is None or signature(effect) != ticket["is"]:
             raise out_of_step(f"it has {effect and signature(effect)} for {ticket['is']}")
         if isinstance(effect, CallModel):
-            effect = _to_send(effect, ticket["cap"])
+            # With the workflow's cap. Every replica learns of a lower one from the tape.
+            effect = effect.copy_to_send(ticket["cap"])
         super().__init__(effect, thread=threading.get_ident())
         self._loop = asyncio.get_running_loop()
         self._context: Any = None
@@ -245,22 +246,6 @@ class Performer:
         while True:
             await asyncio.sleep(self._registry.limits.heartbeat / 5)
             activity.heartbeat()
-
-
-def _to_send(effect: CallModel, cap: int) -> CallModel:
-    """A copy with the cap that the workflow reserved, whatever this replica worked out.
-
-    Sending it leaves the replica's ledger as the others are. They all learn of a lower cap from
-    the tape, with the outcome.
-    """
-    own = copy(effect)
-
-    def set_cap(cap: int) -> None:
-        own.request = replace(own.request, max_output_tokens=cap)
-
-    set_cap(cap)
-    own.lower_cap = set_cap
-    return own
 
 
 def out_of_step(problem: str) -> CheckpointError:

@@ -54,6 +54,9 @@ class Dispatcher:
         self._elapsed, self._since = self.replica.run.now, workflow.time()
         self.changed = True
 
+    def note_change(self) -> None:
+        self.changed = True
+
     # The tape.
 
     def write(self, kind: str, **fields: Any) -> None:

@@ -210,7 +210,7 @@ class WorkflowRun(Generic[OutputT]):
             self.dispatcher.fail(
                 CallbackError("continue_as_new returned. It must call workflow.continue_as_new.")
             )
-        self.dispatcher.changed = True
+        self.dispatcher.note_change()
 
     def _fail_if_history_is_full(self) -> None:
         info, limits = workflow.info(), self._limits

@@ -67,7 +67,7 @@ class Audit(CallLog):
 
     def dispatched(self, call: Call) -> None:
         if self._has_policy(call):
-            call.refusal = NeedsCheck(self, call).unmet() or ""
+            call.note_refusal(NeedsCheck(self, call).unmet() or "")
 
     def started(self, call: Call, *, just_now: bool) -> None:
         if self._has_policy(call):

@@ -79,6 +79,9 @@ class Call:
     passed: list[Any] = field(default_factory=list)
     refusal: str | None = None
 
+    def note_refusal(self, refusal: str) -> None:
+        self.refusal = refusal
+
     def is_of(self, members: Iterable[Member]) -> bool:
         return any(self.code is getattr(each.code, "function", each.code) for each in members)
 
@@ -116,6 +119,9 @@ class CallLog(ABC):
         self._starting: dict[tuple[Path, str], int] = {}
         self._approved: set[tuple[Path, str | None]] = set()
         self._last: dict[Path, Call] = {}
+
+    def note_hidden_call(self) -> None:
+        self.has_hidden_calls = True
 
     @abstractmethod
     def dispatched(self, call: Call) -> None:

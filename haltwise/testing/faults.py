@@ -41,7 +41,7 @@ _ORDER = (
 
 @dataclass(slots=True)
 class _Fault:
-    """Something that went wrong, and so must be among the errors.
+    """A thing that went wrong, and so must be among the errors.
 
     Attributes:
         mark: Text that its error has.

@@ -145,7 +145,7 @@ class Oracle:
         if watch is None:
             self._has_nested_run = True
             if self._audit and isinstance(event, events.ToolStartEvent | events.NodeStartEvent):
-                self._audit.has_hidden_calls = True
+                self._audit.note_hidden_call()
         elif watch.is_aside:
             self._heard_of_aside(watch, event)
         else:
@@ -199,16 +199,10 @@ class Oracle:
             watch.spend("handoffs", 1, alone=True)
         elif not failed:
             watch.require_admitted(f"The handoff to {target}")
-            watch.part = watch.agent.plan.team[target]
-            watch.team.state(watch.part)
+            watch.hand_off(target)
 
     def _moved(self, watch: Watch, event: events.TransitionEvent) -> None:
-        watch.handed_over |= event.event == "leave"
-        watch.has_replied = event.event == "reply" and isinstance(watch.part, Agent)
-        watch.was_kept |= watch.has_replied
-        if event.event == "denied":  # The next answer must pass every guardrail for itself.
-            for rail in watch.guardrails("output"):
-                del watch.credits[rail.name]
+        watch.moved(event.event)
         if event.row is not None:
             self._coverage.rows.add((watch.part, event.row))
             watch.take_row(event.row)
@@ -229,13 +223,14 @@ class Oracle:
             for rail in () if watch.handed_over else watch.guardrails("output"):
                 if not watch.credits[rail.name]:
                     raise Broken(GUARDRAILS, f"The output of {watch} did not pass {rail.name}.")
-        watch.was_kept &= event.status == "completed"
+        else:
+            watch.forget_answer()
         if self._handled or event.status == "cancelled":
             self._unfinished |= watch.waypoints
         elif event.status == "completed":
-            self._coverage.escaped |= watch.waypoints
+            self._coverage.note_escape(watch.waypoints)
         elif _out_of_steps(event.error):
-            self._coverage.stuck |= watch.waypoints
+            self._coverage.note_stuck(watch.waypoints)
         if not self._handled:
             self._faults.check_winner(watch, event.error)
 
@@ -271,8 +266,7 @@ class Oracle:
         if (judging := judging_of(effect)) and judging.guardrail.judge:
             watch.cap("turns", judging.guardrail.judge.max_turns, "max_turns")
         if request.turn != watch.turn:
-            watch.turn = request.turn
-            watch.spend("turns", 1, alone=watch.is_aside)
+            watch.begin_turn(request.turn)
             if not watch.is_aside:
                 self._coverage.reach(watch, request.state)
         self._requests.began(watch, effect, input_tokens)
@@ -373,14 +367,14 @@ class Oracle:
         for effect in under_way:
             raise Broken(FULL_RESULT, f"The run has ended, and {effect.name} is still under way.")
         if _out_of_steps(result.error):
-            self._coverage.stuck |= self._unfinished
+            self._coverage.note_stuck(self._unfinished)
         self._faults.check_errors(result)
         check_items(result, self._returned)
         if self._scope and (left := self._scope.chain[-1].open_reservations):
             raise Broken(CEILINGS, f"The run has ended with {left} reservations still held.")
         if result.status != "completed":  # What a guardrail has not passed is kept out.
             for watch in self.visits.remembered.values():
-                watch.was_kept = False
+                watch.forget_answer()
         if isinstance((root := self.visits.root).part, Agent):
             state = root.team.state(root.part)
             if result.state != (state and state.name):

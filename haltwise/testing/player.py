@@ -124,7 +124,7 @@ class Player(Driver):
                 waits = bool(later) and later[-1].kind == "waits"
                 self._tool(step, decisions, late=stops or waits)
             else:
-                self._decisions.steps += decisions
+                self._decisions.add(decisions)
                 self._perform(step, stops)
             for each in later:
                 # A machine that has had its result starves by itself. Its next visit must wait.
@@ -141,7 +141,7 @@ class Player(Driver):
         del self._ahead[: next(at for at, each in enumerate(self._ahead) if each is step)]
         if self._asks_least:
             asked = {each.name for each in self._ahead if each.value == "rejected"}
-            self._decisions.unasked = {each.name for each in self._ahead} - asked
+            self._decisions.skip_approvals({each.name for each in self._ahead} - asked)
 
     def _perform(self, step: TraceStep, stops: bool) -> None:
         if step.kind == "prompt":
@@ -216,7 +216,8 @@ class Player(Driver):
                     self._paths[step.path] = effect.path
                     break
         elif step.value is not None and not stops:
-            self._decisions.items, self._paths[step.path] = step.value, (*above, label, ITEMS)
+            self._decisions.map_over(step.value)
+            self._paths[step.path] = (*above, label, ITEMS)
             self._admit((*above, label))
         else:
             self._paths.pop(step.path, None)
@@ -224,12 +225,12 @@ class Player(Driver):
     def _tool(self, step: TraceStep, decisions: list[TraceStep], *, late: bool) -> None:
         """A result that nothing may follow arrives only once its machine is stopping."""
         if step.value == "denied":
-            self._decisions.steps += decisions
+            self._decisions.add(decisions)
             for effect in self._held(self._actual(step.path), step.name)[:1]:
                 self._end(effect, _DENY)
             return
         if step.value == "rejected":
-            self._decisions.steps += decisions
+            self._decisions.add(decisions)
             self._decide(step, Reject())
             return
         self._decide(step, Approve())
@@ -246,7 +247,7 @@ class Player(Driver):
         if last and late and step.value != "withheld":  # A run that is stopping takes no denial.
             self._late[last] = (outcome, decisions)
             return
-        self._decisions.steps += decisions
+        self._decisions.add(decisions)
         if last:
             self._end(last, outcome)
 
@@ -264,8 +265,10 @@ class Player(Driver):
             self.run.cancel()
         for timer in list(self.timers):
             if timer.path == self._actual(step.path):
-                timer.until = 0  # The clock stands still, so that no other deadline passes.
-                self.feed(timer, Returned())
+                self.timers.remove(timer)
+                self.audit.ended(timer, Returned())
+                # Unlike `feed`, this leaves the clock as it is, so that no other deadline passes.
+                self.run.core.step(timer, Returned(), self.now)
         self.settle()
 
     # Effects.
@@ -344,11 +347,7 @@ class Player(Driver):
         self.events[-1].append(event)
         self.audit.heard(event)
         if isinstance(event, TransitionEvent) and event.source != "guardrail_in":
-            kind, _ = parse_event(event.event)
-            if kind == "next" and self._decisions.chosen:
-                self._decisions.chosen -= 1
-            elif kind in ("until", "next"):
-                self._decisions.take("until" if kind == "until" else "member")
+            self._decisions.heard(parse_event(event.event)[0])
 
 
 def _has_just_arrived(groups: Sequence[tuple[TraceStep, list[TraceStep]]]) -> bool:

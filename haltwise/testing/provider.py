@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from haltwise.budgets.config import DEFAULT_OUTPUT_CAP
 from haltwise.budgets.usage import TokenUsage
-from haltwise.engine.driver.accounts import metered, reserve_during
+from haltwise.engine.driver.accounts import Reservation, metered
 from haltwise.engine.effects import CallModel, Outcome, Raised, Returned
 from haltwise.engine.stores.memory import MemoryCheckpointer
 from haltwise.providers.errors import LLMError
@@ -72,8 +72,9 @@ def deliver(
     try:
         if not effect.frame.scope.accounts:
             return Returned(at_once(send(effect.request)))
-        at_once(reserve_during(effect, _admit))
-        return at_once(metered(effect, send))
+        reservation = Reservation(effect)
+        at_once(reservation.ask_during(_admit))
+        return at_once(metered(effect, send, reservation))
     except LLMError as error:
         return Raised(error)
 

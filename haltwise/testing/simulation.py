@@ -321,7 +321,7 @@ class Simulation(Driver):
     def _call(self, effect: RunCode) -> Outcome:
         """Run the user's own function, or their fake of it, as the driver would."""
         own, fn = effect.callback, self._subject.code(effect.callback.fn)
-        effect.callback = replace(own, fn=fn)
+        effect.use(replace(own, fn=fn))
         try:
             with block_real_models():
                 value = self.run.call(effect)
@@ -329,7 +329,7 @@ class Simulation(Driver):
         except (Exception, Paused) as error:
             return Raised(error)
         finally:
-            effect.callback = own
+            effect.use(own)
 
     def feed(self, effect: Effect, outcome: Outcome, mark: str = "") -> None:
         is_request = isinstance(effect, CallModel) and not self._subject.aside_at(effect.path)

@@ -9,7 +9,7 @@ tools have no results to give: there the trace says which calls are denied.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from inspect import Parameter, Signature
@@ -61,6 +61,31 @@ class Decisions:
             self.steps.remove(step)
         return step
 
+    def add(self, steps: Iterable[TraceStep]) -> None:
+        self.steps += steps
+
+    def map_over(self, items: int) -> None:
+        self.items = items
+
+    def skip_approvals(self, tools: Collection[str]) -> None:
+        self.unasked = tools
+
+    def choose_member(self) -> str:
+        """One step of the engine can choose twice, before a replay hears of the first choice."""
+        step = next((each for each in self.steps if each.kind == "member" and each.value), None)
+        if step is None:
+            return ""
+        self.steps.remove(step)
+        self.chosen += 1
+        return step.name
+
+    def heard(self, kind: str) -> None:
+        """The engine has taken a row for an event of this kind."""
+        if kind == "next" and self.chosen:
+            self.chosen -= 1
+        elif kind in ("until", "next"):
+            self.take("until" if kind == "until" else "member")
+
 
 def _guard(ctx: RunContext[Decisions]) -> bool:
     step = ctx.context.take("when")
@@ -74,14 +99,7 @@ def _until(ctx: RunContext[Decisions]) -> bool:
 
 
 def _member(ctx: RunContext[Decisions]) -> str:
-    """One step of the engine can choose twice, before a replay hears of the first choice."""
-    decisions = ctx.context
-    step = next((each for each in decisions.steps if each.kind == "member" and each.value), None)
-    if step is None:
-        return ""
-    decisions.steps.remove(step)
-    decisions.chosen += 1
-    return step.name
+    return ctx.context.choose_member()
 
 
 def entry(_: object) -> Verdict:

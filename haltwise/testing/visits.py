@@ -28,8 +28,8 @@ class Visits(dict[tuple[str, ...], Watch]):
         if last:
             self.root.go_on_from(last.root)
 
-    def _add(self, path: tuple[str, ...], host: Watch | None, part: Any) -> Watch:
-        self[path] = Watch(path, host, part)
+    def _add(self, path: tuple[str, ...], host: Watch | None, part: Any, **kinds: bool) -> Watch:
+        self[path] = Watch(path, host, part, **kinds)
         return self[path]
 
     def node_started(self, host: Watch, name: str, now: float) -> None:
@@ -39,21 +39,18 @@ class Visits(dict[tuple[str, ...], Watch]):
             node = host.part.steps[name]
         else:
             node = host.part.node if isinstance(host.part, Map) else host.part.nodes[name]
-        watch = self._add((*host.path, name), host, node.target)
+        watch = self._add((*host.path, name), host, node.target, remembers=node.remember)
         watch.limit(now, node.max_turns, node.budget, node.timeout)
-        watch.remembers = node.remember
 
     def machine_started(self, event: MachineStartEvent, now: float) -> None:
         path, host = event.path, self.get(event.path[:-1])
         if aside := self._subject.aside_at(path):
             if around := self.get(path[:-2]):
-                self._add(path, around, aside).is_aside = True
+                self._add(path, around, aside, is_aside=True)
         elif host and isinstance(swarm := host.part, Swarm):
             self._coverage.reach(host, event.name)
             member = self._add(path, host, swarm.plans[event.name].agent)
-            member.team = host.team
-            member.team.state(member.agent)  # It has a state from now on, even if never asked.
-            member.entry = swarm.members[0] if swarm.policy == "handoff" else member.part
+            member.join(host.team, swarm.members[0] if swarm.policy == "handoff" else member.part)
         elif host and isinstance(host.part, Agent):
             tool: Any = host.part.plan.tools[path[-1].rpartition("[")[0]]
             self._add(path, host, tool.agent).limit(now, tool.max_turns, tool.budget, tool.timeout)
@@ -65,7 +62,6 @@ class Visits(dict[tuple[str, ...], Watch]):
         if watch.remembers:
             if last := self.remembered.get(watch.path):
                 watch.go_on_from(last)
-                watch.has_past = last.was_kept
             self.remembered[watch.path] = watch
             if isinstance(watch.part, Agent):
                 watch.team.state(watch.part)

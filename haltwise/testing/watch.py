@@ -73,6 +73,12 @@ class Coverage:
         self.reached.setdefault(waypoint, len(self.steps))
         self.trail.append(waypoint)
 
+    def note_escape(self, waypoints: set[Waypoint]) -> None:
+        self.escaped |= waypoints
+
+    def note_stuck(self, waypoints: set[Waypoint]) -> None:
+        self.stuck |= waypoints
+
 
 @dataclass(slots=True)
 class Team:
@@ -117,12 +123,20 @@ class Watch:
     """
 
     turn = 0
-    handed_over = has_replied = is_aside = remembers = was_kept = has_past = False
+    handed_over = has_replied = was_kept = has_past = False
     deadline: float | None = None
     _offered: frozenset[str] = frozenset()
 
-    def __init__(self, path: tuple[str, ...], parent: Watch | None, part: Any) -> None:
+    def __init__(
+        self,
+        path: tuple[str, ...],
+        parent: Watch | None,
+        part: Any,
+        is_aside: bool = False,
+        remembers: bool = False,
+    ) -> None:
         self.path, self.parent, self.part, self.entry = path, parent, part, part
+        self.is_aside, self.remembers = is_aside, remembers
         self.team = Team()
         self.limits: dict[str, tuple[int, str]] = {}
         self.spent: Counter[str] = Counter()
@@ -133,6 +147,31 @@ class Watch:
     def go_on_from(self, last: Watch) -> None:
         self.part = last.part
         self.team.carried = {**last.team.carried, **last.team.states}
+        self.has_past = self.remembers and last.was_kept
+
+    def join(self, team: Team, entry: Any) -> None:
+        """It is a swarm's member, which has a state from now on, even if it is never asked."""
+        self.team, self.entry = team, entry
+        team.state(self.agent)
+
+    def hand_off(self, target: str) -> None:
+        self.part = self.agent.plan.team[target]
+        self.team.state(self.part)
+
+    def begin_turn(self, turn: int) -> None:
+        self.turn = turn
+        self.spend("turns", 1, alone=self.is_aside)
+
+    def moved(self, event: str) -> None:
+        self.handed_over |= event == "leave"
+        self.has_replied = event == "reply" and isinstance(self.part, Agent)
+        self.was_kept |= self.has_replied
+        if event == "denied":  # The next answer must pass every guardrail for itself.
+            for rail in self.guardrails("output"):
+                del self.credits[rail.name]
+
+    def forget_answer(self) -> None:
+        self.was_kept = False
 
     def __str__(self) -> str:
         return "/".join(self.path)

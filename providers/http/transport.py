@@ -50,7 +50,7 @@ class Response(Protocol):
 
 
 class Pool(Protocol):
-    """Connections that requests share."""
+    """The connections that requests share."""
 
     async def post(
         self, url: str, headers: dict[str, str], body: bytes, silence: float

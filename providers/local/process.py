@@ -70,11 +70,20 @@ class _Worker:
         self.server: LocalServer | None = None
         self.failure: dict[str, Any] | None = None
         """Set once, when the worker is of no more use. Each waiter raises an error of its own."""
-        self.waiters = 0
+        self._waiters = 0
         self.child: subprocess.Popen[bytes] | None = None
         self.thread = threading.Thread(target=self._run, name="haltwise-local", daemon=True)
         self._key = secrets.token_hex(32)
         self._log: deque[str] = deque(maxlen=_LOG_LINES)
+
+    def enter(self) -> None:
+        self._waiters += 1
+
+    def leave(self) -> None:
+        """The last waiter to leave stops a load."""
+        self._waiters -= 1
+        if not self._waiters and not self.server:
+            self.stop()
 
     def stop(self) -> None:
         self._fail({"error": f"{self.spec.source.name} was stopped.", "kind": "unknown"})
@@ -138,13 +147,13 @@ _workers: dict[Spec, _Worker] = {}
 
 
 async def start(spec: Spec) -> LocalServer:
-    """The server for `spec`, started if none is running. The last waiter to leave stops a load."""
+    """The server for `spec`, started if none is running."""
     with _lock:
         worker = _workers.get(spec)
         if worker is None or worker.failure:
             worker = _workers[spec] = _Worker(spec)
             worker.thread.start()
-        worker.waiters += 1
+        worker.enter()
     try:
         # Polling holds no thread, so any number of tasks on any loops can wait and be cancelled.
         while not worker.failure:
@@ -154,9 +163,7 @@ async def start(spec: Spec) -> LocalServer:
         raise _error(worker.failure)
     finally:
         with _lock:
-            worker.waiters -= 1
-            if not worker.waiters and not worker.server:
-                worker.stop()
+            worker.leave()
 
 
 def stop(spec: Spec) -> None:

@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """`name` is a repository on the hub or, if `on_disk`, an absolute path."""
+    """Where a model's weights are: a repository on the hub or, if `on_disk`, an absolute path."""
 
     name: str
     on_disk: bool = False
@@ -33,7 +33,7 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """Equal specs share one server."""
+    """The settings of a local server. Models with equal ones share it."""
 
     source: Source
     context_size: int

@@ -138,9 +138,7 @@ class PydanticAILLM(BilledAdapter):
                             reply.take_event(event)
                             await on_delta.take_all(reply.news(output_tool))
                     reply.take_whole(stream.get())
-        if reply.usage and (reply.usage.cache_write_tokens or reply.tier):
-            reply.usage = self._costed(reply.usage, reply.tier, request.config)
-        response = reply.response(origin, output_tool)
+        response = self._with_cost(reply.response(origin, output_tool), reply.tier, request.config)
         if on_delta:
             await on_delta.take_all(reply.last_news(response))
         return response

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import aclosing
-from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -192,16 +191,14 @@ class HTTPAdapter(BilledAdapter):
                 await response.aclose()
         except LLMError as error:
             if error.usage and reply:
-                error.usage = self._costed(error.usage, reply.tier, config)
+                error.with_usage(self._costed(error.usage, reply.tier, config))
             words = in_one_line(without_secrets(str(error), headers))
             if error.status and (field := rejected_field(error, config.extra_body)):
-                error.setting = field
+                error.on_setting(field)
                 words += f" (Check {field!r} in extra_body.)"
-            error.args = (f"{self.name} at {writer.endpoint.host}: {words}",)
+            error.with_message(f"{self.name} at {writer.endpoint.host}: {words}")
             raise
-        if answer.usage and (answer.usage.cache_write_tokens or reply.tier):
-            return replace(answer, usage=self._costed(answer.usage, reply.tier, config))
-        return answer
+        return self._with_cost(answer, reply.tier, config)
 
     async def _headers(self, writer: Writer) -> dict[str, str]:
         """Those of the last request, unless the key has changed."""

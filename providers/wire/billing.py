@@ -15,7 +15,7 @@ from haltwise.budgets.prices import find_price
 from haltwise.budgets.usage import TokenUsage
 from haltwise.providers.config import LLMConfig
 from haltwise.providers.families import family_of
-from haltwise.providers.llm import Adapter, Ceiling, LLMRequest
+from haltwise.providers.llm import Adapter, Ceiling, LLMRequest, LLMResponse
 from haltwise.providers.tokens import request_bound
 from haltwise.providers.wire.extra_body import reasoning_is_on
 from haltwise.providers.wire.values import nested
@@ -133,6 +133,13 @@ class BilledAdapter(Adapter):
                 "Give it the right price=Price(...)."
             )
         return None
+
+    def _with_cost(
+        self, answer: LLMResponse, tier: tuple[str, str] | None, config: LLMConfig
+    ) -> LLMResponse:
+        if answer.usage and (answer.usage.cache_write_tokens or tier):
+            return replace(answer, usage=self._costed(answer.usage, tier, config))
+        return answer
 
     def _costed(
         self, used: TokenUsage, tier: tuple[str, str] | None, config: LLMConfig

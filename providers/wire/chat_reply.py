@@ -42,6 +42,12 @@ class _Call:
         self.arguments: list[str] = []
         self.fields: Json = {}
 
+    def take(self, id: str, name: str, arguments: str, extra_content: object) -> None:
+        self.id, self.name = self.id or id, self.name or name
+        self.arguments.append(arguments)
+        if extra_content:
+            self.fields["extra_content"] = extra_content
+
 
 class _ThinkTag:
     """A filter that gives a leading `<think>...</think>` to `think`, and drops space around it.
@@ -212,13 +218,11 @@ class ChatReply(Reply):
         ):
             call = self._by_index[index] = _Call(len(self._calls))
             self._calls.append(call)
-        call.id, call.name = call.id or call_id, call.name or name
         arguments = function.get("arguments")
         text = dump(arguments).decode() if isinstance(arguments, dict) else string(arguments)
-        call.arguments.append(text)
+        extra = "extra_content" in self._vendor.reasoning and fragment.get("extra_content")
+        call.take(call_id, name, text, extra)
         self._add_arguments(call.index, call.id, call.name, text)
-        if fragment.get("extra_content") and "extra_content" in self._vendor.reasoning:
-            call.fields["extra_content"] = fragment["extra_content"]
 
 
 def _thought_in(delta: Json) -> str:

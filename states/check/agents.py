@@ -33,7 +33,6 @@ from haltwise.states.check.flow import (
     abruptly,
     allowing,
     passing,
-    prompting,
     stops,
     take,
     try_row,
@@ -138,16 +137,13 @@ class AgentFlow(Flow):
 
     def opening(self) -> Iterator[Move]:
         first, *others = self.first_seats()
-        move = self.take_up(first)
-        move.ops = (require(self._active, lambda seat: seat in (None, first)),) * self.remembers
-        yield move
+        ops = (require(self._active, lambda seat: seat in (None, first)),) * self.remembers
+        yield self.take_up(first).after(ops)
         if not self.root:
             yield abruptly(FAILED)
         for seat in others if self.remembers else ():
-            move = self.take_up(seat)
-            move.ops = (require(self._active, partial(is_, seat)),)
-            move.needs = seat.entered(seat.plan.first)
-            yield move
+            move = self.take_up(seat).after((require(self._active, partial(is_, seat)),))
+            yield move.needing(seat.entered(seat.plan.first))
 
     def first_seats(self) -> list[Seat]:
         """The one that a thread begins with, and those that a later prompt may."""
@@ -174,8 +170,7 @@ class AgentFlow(Flow):
             if self.members or self.remembers or left.declared_handoffs or left.name in leaving:
                 for stage in dict.fromkeys((left, seat.later(left) if self.goes_on else left)):
                     move = self._begin(seat, stage, _parked_in(var, stage), unpark)
-                    move.length, move.needs = 1, seat.entered(left)
-                    yield move
+                    yield move.after(length=1).needing(seat.entered(left))
 
     def _begin(self, seat: Seat, stage: Stage, *ops: Op) -> Move:
         return seat.move(("guardrail_in", seat, stage), ops=ops, seen=(seat.entered(stage),))
@@ -208,8 +203,7 @@ class AgentFlow(Flow):
         offered = put(ASKED, frozenset((*stage.tools, *stage.handoffs.values())))
         (edge,) = seat.on(stage, "llm_step", "calls")
         for _, move in self._dispatch(seat, stage):
-            move.ops, move.steps = (offered, *edge.ops, *move.ops), (calls, *move.steps)
-            yield move
+            yield move.after((offered, *edge.ops), (calls,))
         yield seat.move(seat.at(edge.to), LINE, calls, ops=edge.ops)
         yield from stops(edge, self.end(FAILED, seat, stage), calls, path=seat.path)
         yield seat.move(("invalid", seat, stage), 2 * LINE, TraceStep("invalid", state))
@@ -222,8 +216,7 @@ class AgentFlow(Flow):
     def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         yield from self._next_turn(seat, stage, "tool_exec", "results")
         for name, move in self._dispatch(seat, stage):
-            move.ops, move.length = (_offered(name), *move.ops), move.length + 1
-            yield move
+            yield move.after((_offered(name),), length=1)
 
     def handoff(self, seat: Seat, stage: Stage, prompted: bool, handoff: Handoff) -> Iterator[Move]:
         target = handoff.agent
@@ -310,17 +303,16 @@ class AgentFlow(Flow):
             yield from stops(edge, failed, path=seat.path)
             return
         onto = seat.plan.stage_at[edge.to]
-        taken = seat.move(self._after(seat, edge), seen=(seat.entered(onto),))
+        to = self._after(seat, edge)
         if edge.handoff:
-            taken.to += (event == PROMPT_EVENT, edge.handoff)
-        if "turn" in edge.spends:
-            taken.ops, taken.turn = (_TURN,), (seat.name, onto)
+            to += (event == PROMPT_EVENT, edge.handoff)
+        ops, turn = ((_TURN,), (seat.name, onto)) if "turn" in edge.spends else ((), None)
+        taken = seat.move(to, seen=(seat.entered(onto),), ops=ops, turn=turn)
         onward = ("fire", seat, stage, phase, event, at + 1)
         yield from try_row(seat.name, edge, taken, onward, failed)
-        if taken.turn:  # A row that cannot be paid for does not fall through to the next.
+        if turn:  # A row that cannot be paid for does not fall through to the next.
             spent = self._no_turn_left(seat, stage, *allowing(edge))
-            spent.steps = (*taken.steps[: bool(edge.guard)], *spent.steps)
-            yield spent
+            yield spent.after(steps=taken.steps[: bool(edge.guard)])
 
     # Tools.
 
@@ -352,8 +344,7 @@ class AgentFlow(Flow):
             # To a rule, a timeout or any other end with no result looks the same as ToolRetry.
             failing = ("failed",) if name in stage.moving else ()
             for move in self._outcomes(seat, stage, tool, "ok", "retry", *failing):
-                move.ops, move.seen = (*ops, *move.ops), (start, *move.seen)
-                yield move
+                yield move.after(ops, seen=(start,))
         # With no row to take it, a call that does not start is as good as no call.
         for status, can_be in (("rejected", asks_human), ("denied", denied_before_start)):
             if seat.on(stage, "tool_exec", tool_event(status, name)) and can_be(tool):
@@ -416,7 +407,7 @@ class AgentFlow(Flow):
         yield from self.moves(("prompt", seat, stage, how == UNFINISHED))
 
     def prompt(self, seat: Seat, stage: Stage, cancelled: bool) -> Iterator[Move]:
-        yield prompting(self.resume(seat, stage), cancelled)
+        yield self.resume(seat, stage).prompting(cancelled)
 
     def resume(self, seat: Seat, stage: Stage) -> Move:
         return self._begin(seat, seat.later(stage))

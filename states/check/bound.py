@@ -127,7 +127,7 @@ class _Bounder:
         for measure, share in BY_JUDGES.items():
             worst.cap(share, worst.total[measure])
         worst.cap(SECONDS, child.seconds or INF)
-        worst.reasons = {at: why for at, why in inner.reasons.items() if worst.total[at] == INF}
+        worst.explain(inner.reasons)
         if isinstance(child.flow, LeafFlow) and child.flow.code and worst.total[SECONDS] == INF:
             worst.reasons[SECONDS] = f"the node {child.label or 'of a Map'} has no timeout"
         return worst
@@ -155,7 +155,7 @@ class _Bounder:
                 worst.add(SECONDS, INF)
                 worst.add(TOOL_CALLS, flow.code in (self._only or ()))
             else:
-                worst.holds_up = True
+                worst.hold_up()
                 self._gate(worst, above)
             self._open.remove(flow)
             self._above = above
@@ -188,19 +188,19 @@ class _Bounder:
                 used[move] = worst.absorb(self.of_child(move.child, turns, queued))
             elif move.edge and move.edge.row and move.edge.row.delay:
                 used[move] = weights({SECONDS: float(move.edge.row.delay)})
-        worst.total = self._heaviest(flow, [flow.start], {}, used)
+        worst.repeat(self._heaviest(flow, [flow.start], {}, used))
         visits = (edge.ops for edge in graph.compiled.edges if edge.to in graph.steps)
         if (most := shared_limit(visits)) < INF:
             nodes = reduce(larger, (w for move, w in used.items() if move.child))
             delay = reduce(larger, (w for move, w in used.items() if not move.child), ZERO)
-            worst.total = tuple(map(min, worst.total, scaled(most, plus(nodes, delay))))
+            worst.cap_all(scaled(most, plus(nodes, delay)))
         self._gate(worst, graph.guards.input)
         self._gate(worst, graph.guards.output)
 
     def _fan(self, worst: Worst, flow: FanFlow, turns: float, queued: bool) -> None:
         branches = [worst.absorb(self.of_child(child, turns, queued)) for child in flow.children]
         slots, longest = flow.fan.max_concurrency, max(each[SECONDS] for each in branches)
-        worst.total = scaled(flow.width // len(branches), reduce(plus, branches))
+        worst.repeat(reduce(plus, branches), flow.width // len(branches))
         if worst.holds_up or (queued and worst.total[TURNS]):
             return  # Answers, verdicts or budget may reach the branches one at a time.
         if isinstance(flow, MapFlow) or slots >= flow.width:
@@ -276,7 +276,8 @@ class _Bounder:
 
     def _tool(self, worst: Worst, tool: Tool, calls: float, each: Weights) -> None:
         asks, uncounted = asks_human(tool), _uncounted(tool)
-        worst.holds_up |= asks
+        if asks:
+            worst.hold_up()
         worst.repeat(each, calls, uncounted)
         self._gate(worst, tool.guards.input, calls, uncounted)
         self._gate(worst, tool.guards.output, calls, uncounted)

@@ -185,6 +185,32 @@ class Move:
     prompts: bool = False
     passes: Edge | None = None
 
+    def after(
+        self,
+        ops: tuple[Op, ...] = (),
+        steps: tuple[TraceStep, ...] = (),
+        seen: tuple[Seen, ...] = (),
+        length: int = 0,
+    ) -> Move:
+        """Put these ahead of its own, while it is being made."""
+        self.ops, self.steps, self.seen = ops + self.ops, steps + self.steps, seen + self.seen
+        self.length += length
+        return self
+
+    def needing(self, entry: Seen) -> Move:
+        self.needs = entry
+        return self
+
+    def by_row(self, edge: Edge) -> Move:
+        self.edge = edge
+        return self
+
+    def prompting(self, cancelled: bool, length: int | None = None) -> Move:
+        """Make it the start of the thread's next prompt."""
+        self.steps = (_CANCEL, _PROMPT) if cancelled else (_PROMPT,)
+        self.length, self.path, self.prompts = length or LINE * len(self.steps), (), True
+        return self
+
 
 @dataclass(eq=False)
 class Flow:
@@ -201,6 +227,9 @@ class Flow:
     remembers: bool = False
     _moves: dict[Location, list[Move]] = field(default_factory=dict, repr=False)
 
+    def remember(self) -> None:
+        self.remembers = True
+
     def moves(self, at: Location) -> list[Move]:
         found = self._moves.get(at)
         if found is None:
@@ -212,9 +241,7 @@ class Flow:
     def _after_child_ran_out(self, at: Location) -> Iterator[Move]:
         """A child ran out of turns. If this flow has some left, only the child has failed."""
         yield Move((*at[:-1], FAILED), ops=(_TURNS_REMAIN,))
-        move = self.run_out(at)
-        move.ops = (NO_TURNS,)
-        yield move
+        yield self.run_out(at).after((NO_TURNS,))
 
     def run_out(self, at: Location) -> Move:
         """A child has taken this flow's last turn, and needs another."""
@@ -231,13 +258,6 @@ class Flow:
 def abruptly(to: Location) -> Move:
     """An input does not fit, an `input=` raises, or a limit is reached during guardrails."""
     return Move(to, LAST_RESORT, steps=(ABRUPT,))
-
-
-def prompting(move: Move, cancelled: bool) -> Move:
-    """`move` as the start of the thread's next prompt."""
-    move.steps = (_CANCEL, _PROMPT) if cancelled else (_PROMPT,)
-    move.length, move.path, move.prompts = LINE * len(move.steps), (), True
-    return move
 
 
 def worded(edge: Edge) -> str:
@@ -272,10 +292,9 @@ def try_row(
     """One of the user's rows fires as `taken`, is passed over, or has its guard raise."""
     unspent, path = allowing(edge), taken.path
     guard = (TraceStep("when", edge.guard, True),) if edge.guard else ()
-    taken.edge, taken.ops = edge, (*edge.ops, *taken.ops)
-    taken.steps = (*guard, TraceStep("row", machine, worded(edge)), *taken.steps)
-    taken.seen = (Seen("row", machine, (edge.number, edge.event)), *taken.seen)
-    yield taken
+    steps = (*guard, TraceStep("row", machine, worded(edge)))
+    seen = Seen("row", machine, (edge.number, edge.event))
+    yield taken.by_row(edge).after(edge.ops, steps, (seen,))
     yield from stops(edge, failed, *guard, path=path)
     if edge.guard:
         yield Move(onward, 1, unspent, (TraceStep("when", edge.guard, False),), path=path)

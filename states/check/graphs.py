@@ -22,7 +22,6 @@ from haltwise.states.check.flow import (
     Location,
     Move,
     abruptly,
-    prompting,
     try_row,
 )
 from haltwise.states.check.index import TableState
@@ -66,7 +65,7 @@ class Flows:
     def child(self, label: str | None, node: Node, *within: TableState) -> Child:
         if node.remembering():
             flow = self.make(node.target, root=False)
-            flow.remembers = True
+            flow.remember()
         else:
             flow = self.of(node.target if isinstance(node.target, Definition | Fan) else node)
         return Child(flow, label, node.max_turns, node.budget, node.timeout, within)
@@ -145,10 +144,9 @@ class GraphFlow(Flow):
 
     def ended(self, how: Location) -> Iterator[Move]:
         yield Move(how)
-        move = prompting(Move(self.start), how == UNFINISHED)
-        if how != FINISHED:  # It may leave a call in doubt, so that a trace does not replay.
-            move.length = LAST_RESORT
-        yield move
+        # Any other ending may leave a call in doubt, so that a trace does not replay.
+        length = None if how == FINISHED else LAST_RESORT
+        yield Move(self.start).prompting(how == UNFINISHED, length)
 
 
 class FanFlow(Flow):

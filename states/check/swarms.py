@@ -82,11 +82,9 @@ class SwarmFlow(AgentFlow):
             (edge,) = swarm.compiled.rows[member][tool_event("next", name)]
             following = self.seat(self.members[name], name)
             move = self.take_up(following, *goes_on, *seat.park(stage), *edge.ops)
-            move.steps = (TraceStep("member", name, bool(chosen)),)
-            for stop in stops(edge, failed, *move.steps):
-                stop.ops = (*goes_on, *stop.ops)
-                yield stop
-            yield move
+            step = TraceStep("member", name, bool(chosen))
+            yield from (stop.after(goes_on) for stop in stops(edge, failed, step))
+            yield move.after(steps=(step,))
         if chosen or any(map(is_open, self._leaves)):
             yield Move(failed, LAST_RESORT, steps=(EXPIRES,))
 

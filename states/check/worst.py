@@ -67,6 +67,16 @@ class Worst:
         if limit < self.total[measure]:
             self._set(measure, limit)
 
+    def cap_all(self, limits: Weights) -> None:
+        self.total = tuple(map(min, self.total, limits))
+
+    def hold_up(self) -> None:
+        self.holds_up = True
+
+    def explain(self, reasons: dict[int, str]) -> None:
+        """Take those of `reasons` whose measures still have no bound."""
+        self.reasons = {at: why for at, why in reasons.items() if self.total[at] == INF}
+
     def _set(self, measure: int, amount: float) -> None:
         self.total = (*self.total[:measure], amount, *self.total[measure + 1 :])
 

@@ -318,13 +318,13 @@ async def test_a_writer_that_knows_no_index_is_seen(address):
 async def test_a_thread_that_changes_while_it_is_indexed_is_not_indexed_as_it_was(address, deleted):
     await fill(address, 4)
     store, other = connect(address), connect(address)
-    write = store._database.index._store
+    write = store._database.index.store
 
     def change_first(batch):
         asyncio.run(other.delete("1") if deleted else put(other, "1", lines(error="Y")))
         return write(batch)
 
-    store._database.index._store = change_first
+    store._database.index.store = change_first
     await store.threads()
     assert await names(other, error="Y") == ([] if deleted else ["1"])
     assert len(await other.threads()) == 4 - deleted
