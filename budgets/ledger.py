@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from haltwise.budgets.config import MIN_OUTPUT_CAP, Account, BudgetConfig
+from haltwise.budgets.display import dollars
 from haltwise.budgets.errors import BudgetExceeded, LimitError, MaxTurnsExceeded
 from haltwise.budgets.money import to_atto, to_dollars
 from haltwise.budgets.price import Price
@@ -223,8 +224,9 @@ class Scope:
             left = (scope.budget.token_budget or 0) - scope.tokens
             return f"{input_tokens + MIN_OUTPUT_CAP:,} tokens", f"{max(0, left):,}"
         fixed, rate = price.worst(input_tokens) if price else (0, 0)
-        needed = _dollars(fixed + rate * MIN_OUTPUT_CAP) if price else "an unknown amount"
-        return needed, _dollars(max(0, (scope._cost_limit or 0) - scope.cost))
+        needed = dollars(to_dollars(fixed + rate * MIN_OUTPUT_CAP))
+        left = max(0, (scope._cost_limit or 0) - scope.cost)
+        return needed if price else "an unknown amount", dollars(to_dollars(left))
 
     def _affordable(self, tokens: int, price: Price | None) -> list[tuple[Limit, Scope, int]]:
         """How many output tokens each ceiling leaves room for, after `tokens` of input."""
@@ -320,10 +322,6 @@ def _raised(ceilings: Iterable[tuple[Limit, Scope, int]], cap: int, most: int) -
         if share < most:
             most, lowest = share, limit
     return Quote(most, lowest)
-
-
-def _dollars(atto: int) -> str:
-    return f"${to_dollars(atto):.6f}".rstrip("0").rstrip(".")
 
 
 def _passes(amount: float, limit: float | None) -> bool:

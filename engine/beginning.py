@@ -34,7 +34,7 @@ from haltwise.engine.journal.records import (
 from haltwise.engine.journal.thread import Thread, dump_budget, load_budget
 from haltwise.engine.journal.writer import Journal
 from haltwise.engine.options import Options, require_store
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.providers.llm import ImpureCode
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
@@ -90,7 +90,7 @@ class Beginning(Reporting):
                 doubts = {key: renames.in_doubt(each) for key, each in doubts.items()}
             asked = {asked_in(each): each for each in interrupts_in(records)}
             journal = Journal(last.outline, shared, last.records, unstored)
-            record = Record(thread, resumes=True)
+            record = CallRecord(thread, resumes=True)
             core = Core(last.run_id, journal, durable, doubts, asked, record)
             run.earlier = thread.prompts[:-1]
             turns = limits.pop("max_turns")
@@ -157,7 +157,7 @@ class Beginning(Reporting):
         if thread and thread.prompts and thread.has_other_outline(outline(target)):
             self._redefined = thread
         kept = Journal(thread.outline, Shared()) if thread and journal else None
-        record = Record(thread)
+        record = CallRecord(thread)
         core = Core(run_id or _new_id, kept, durable, carry.doubts, {}, record)
         if thread:
             self.earlier, self._forked_under = thread.prompts[:], thread.forked_under

@@ -121,7 +121,7 @@ def _sendable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def cut(text: str, limit: int, marker: str) -> str:
+def truncate(text: str, limit: int, marker: str) -> str:
     """At most `limit` bytes, marker included. No token is shorter than a byte."""
     data, mark = text[: limit + 1].encode(errors="replace"), marker.encode()
     if len(data) <= limit:

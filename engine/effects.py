@@ -308,7 +308,7 @@ class Deadline(Wait):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class UserReply:
     """A user's message that decides interrupts.
 
     Attributes:
@@ -335,7 +335,7 @@ class Ask(Effect):
     """
 
     interrupt: Interrupt
-    reply: Reply | None = None
+    reply: UserReply | None = None
     exact = True
     performed = keeps_busy = False
 
@@ -346,7 +346,7 @@ class Ask(Effect):
         """This comes once it is issued, as an interrupt's id is made from its own."""
         self.interrupt, self.name = interrupt, interrupt.tool or ""
 
-    def decide_by(self, reply: Reply) -> None:
+    def decide_by(self, reply: UserReply) -> None:
         self.reply = reply
 
 

@@ -21,7 +21,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from haltwise.providers.items import Media
 
-Place = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 Fallback = Callable[[Any], Any]
 
 _PLAIN = frozenset({str, int, bool, type(None)})
@@ -50,14 +50,14 @@ class JsonForm:
 
     def __init__(self, value: Any, fallback: Fallback | None = None) -> None:
         self._fallback = fallback
-        self.media: dict[Place, Media] = {}
-        self.non_finite: dict[Place, float] = {}
+        self.media: dict[JsonPath, Media] = {}
+        self.non_finite: dict[JsonPath, float] = {}
         try:
             self.data = self._convert(value, ())
         except RecursionError:
             raise NoJsonForm(f"{type(value).__name__} holds itself or nests too deeply") from None
 
-    def _convert(self, value: Any, place: Place) -> Any:
+    def _convert(self, value: Any, place: JsonPath) -> Any:
         kind = type(value)
         if kind in _PLAIN:
             return value
@@ -88,7 +88,7 @@ class JsonForm:
             simpler = self._fallback(value)
         return self._convert(simpler, place)
 
-    def _object(self, value: dict[Any, Any], place: Place) -> Any:
+    def _object(self, value: dict[Any, Any], place: JsonPath) -> Any:
         if not _TEXT.issuperset(map(type, value)):
             self.is_simplified = True
             keys = [_key(JsonForm(key, self._fallback).data) for key in value]
@@ -100,7 +100,7 @@ class JsonForm:
         return made
 
 
-def located(value: Any, place: Place) -> str:
+def located(value: Any, place: JsonPath) -> str:
     """Its type and place, such as `Lock at ['rows'][0]`."""
     keys = "".join(f"[{key!r}]" for key in place)
     return f"{type(value).__name__} at {keys}" if keys else type(value).__name__

@@ -20,12 +20,13 @@ from typing import Any, Literal, TypedDict
 
 from haltwise.budgets.errors import UsageError
 from haltwise.engine.interrupts import ACCEPTS
+from haltwise.engine.journal.skimming import skim
 from haltwise.engine.journal.thread import ENDED, FORK_LOG, ThreadStatus
 from haltwise.states.names import suggest
 
 STATUSES = ("running", "interrupted", "paused", *ENDED)
 
-Place = tuple[float, int]
+SortKey = tuple[float, int]
 """Where a thread stands in a listing, which goes from high to low: `updated`, then its number."""
 
 
@@ -54,7 +55,7 @@ class ThreadInfo:
     @property
     def cursor(self) -> str:
         """What `after` takes, for the threads that follow this one."""
-        return "{!r}_{:x}".format(*place_of(self))
+        return "{!r}_{:x}".format(*sort_key(self))
 
 
 class Filters(TypedDict, total=False):
@@ -86,37 +87,22 @@ def number_of(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 2
 
 
-def place_of(info: ThreadInfo) -> Place:
+def sort_key(info: ThreadInfo) -> SortKey:
     return info.updated, number_of(info.thread_id)
 
 
 def described(
     info: ThreadInfo, lines: Iterable[str], known: ThreadInfo | None = None
 ) -> ThreadInfo:
-    """`info` with what its records say. `known` is its listing as of the records before `lines`.
-
-    A damaged record is passed over, so that its thread can still be found and deleted.
-    """
-    known = known or info
-    target, errors, denied = known.target, {*known.errors}, {*known.denied}
-    interrupts = {*known.interrupts}
-    for line in lines:
-        if '"start"' in line or '"summary"' in line or '"denied"' in line:
-            with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                record = json.loads(line)
-                denied.update(str(call[2]) for call in record.get("denied", ()))
-                if record["t"] == "start":
-                    target = str(record["target"])
-                elif record["t"] == "summary":
-                    causes = record["errors"][: len(record["errors"]) - record["handled"]]
-                    errors.update(str(each["type"]) for each in causes)
-                    interrupts = {str(each["kind"]) for each in record["interrupts"]}
+    """`info` with what its records say. `known` is its listing as of the records before `lines`."""
+    known, news = known or info, skim(lines)
+    interrupts = known.interrupts if news.interrupts is None else news.interrupts
     return replace(
         info,
-        target=target,
-        errors=tuple(sorted(errors)),
+        target=known.target if news.target is None else news.target,
+        errors=tuple(sorted({*known.errors, *news.errors})),
         interrupts=tuple(sorted(interrupts)) if info.status == "paused" else (),
-        denied=tuple(sorted(denied)),
+        denied=tuple(sorted({*known.denied, *news.denied})),
     )
 
 
@@ -141,7 +127,7 @@ class Query:
 
     keys: frozenset[int]
     since: float
-    end: Place
+    end: SortKey
     limit: int | None
 
     @classmethod
@@ -165,10 +151,10 @@ class Query:
 
     def page(self, infos: Iterable[ThreadInfo]) -> list[ThreadInfo]:
         """Those of `infos` that it asks for, the latest first."""
-        return sorted(filter(self.matches, infos), key=place_of, reverse=True)[: self.limit]
+        return sorted(filter(self.matches, infos), key=sort_key, reverse=True)[: self.limit]
 
     def matches(self, info: ThreadInfo) -> bool:
-        in_time = self.since <= info.updated and place_of(info) < self.end
+        in_time = self.since <= info.updated and sort_key(info) < self.end
         return in_time and not self.keys.isdisjoint(keys_of(info))
 
 
@@ -193,8 +179,8 @@ def _seconds(name: str, given: Any, default: float) -> float:
     return default if given is None else float(seconds)
 
 
-def _place(cursor: Any) -> Place:
-    place: Place = (math.inf, 0)
+def _place(cursor: Any) -> SortKey:
+    place: SortKey = (math.inf, 0)
     with suppress(ValueError):
         updated, number = str(cursor).split("_")
         place = float(updated), int(number, 16)
@@ -212,18 +198,18 @@ class MemoryIndex:
 
     def __init__(self) -> None:
         self.infos: dict[str, ThreadInfo] = {}
-        self._ranges: dict[int, list[tuple[Place, str]]] = {}
+        self._ranges: dict[int, list[tuple[SortKey, str]]] = {}
 
     def add(self, info: ThreadInfo) -> None:
         self.remove(info.thread_id)
-        self.infos[info.thread_id], entry = info, (place_of(info), info.thread_id)
+        self.infos[info.thread_id], entry = info, (sort_key(info), info.thread_id)
         for key in keys_of(info):
             insort(self._ranges.setdefault(key, []), entry)
 
     def remove(self, thread_id: str) -> None:
         if info := self.infos.pop(thread_id, None):
             for key in keys_of(info):
-                del self._ranges[key][bisect_left(self._ranges[key], (place_of(info),))]
+                del self._ranges[key][bisect_left(self._ranges[key], (sort_key(info),))]
 
     def page(self, query: Query) -> list[ThreadInfo]:
         found = []

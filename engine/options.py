@@ -125,18 +125,18 @@ def _require_bounded(agent: str, model: LLM, config: LLMConfig, ceiling: Ceiling
             )
 
 
-_Need = tuple[str, LLM | None, LLMConfig, set[Ceiling]]
-_NEEDS: WeakKeyDictionary[Definition, list[_Need]] = WeakKeyDictionary()
+_ModelUse = tuple[str, LLM | None, LLMConfig, set[Ceiling]]
+_NEEDS: WeakKeyDictionary[Definition, list[_ModelUse]] = WeakKeyDictionary()
 
 
-def _needs(target: Definition) -> list[_Need]:
+def _needs(target: Definition) -> list[_ModelUse]:
     """Each agent's models with their settings, and the ceilings that parts of `target` set."""
     under: dict[Definition, set[Ceiling]] = {each: set() for each in target.reach}
     for each in target.reach:
         for top, ceiling in _budgeted(each):
             for part in top.reach:
                 under[part].add(ceiling)
-    needs: dict[object, _Need] = {}
+    needs: dict[object, _ModelUse] = {}
     for agent in all_agents(target):
         _ = agent.plan.team
         for stage in agent.plan.stages.values():

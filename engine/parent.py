@@ -12,13 +12,13 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
-from haltwise.engine.copies import UNCHANGING, copied
+from haltwise.engine.copies import MAX_LAZY_ITEMS, UNCHANGING, copied
 from haltwise.engine.event_loops import current_task
 from haltwise.engine.interrupts import Paused
 from haltwise.providers.llm import user_code
@@ -87,6 +87,18 @@ class Parent:
             self._own_task = None
             user_code.reset(token)
 
+    async def finish(self, value: Any, task: object = None) -> Any:
+        """The result of a sync call that has given what `is_unfinished`."""
+        if inspect.isawaitable(value):
+            value = await self.wait(lambda: value, task)
+        return await self.read(value)
+
+    async def read(self, value: Any) -> Any:
+        """An async iterator becomes a list, as reading it runs more of the code."""
+        if self.effect.keeps_value and isinstance(value, AsyncIterator):
+            return await self.wait(partial(_items, value))
+        return value
+
     def is_here(self) -> bool:
         """Whether this is the code's own task or thread, and not one that only inherited it."""
         if self._own_thread is not None:
@@ -100,6 +112,19 @@ class Parent:
     def forward(self, launch: Any) -> Awaitable[Any] | None:
         """For a parent whose runs are performed elsewhere, such as in a workflow: the result."""
         return None
+
+
+def is_unfinished(value: Any) -> bool:
+    return inspect.isawaitable(value) or isinstance(value, AsyncIterator)
+
+
+async def _items(items: AsyncIterator[Any]) -> Any:
+    found = []
+    async for item in items:
+        found.append(item)
+        if len(found) > MAX_LAZY_ITEMS:
+            return iter(found)  # Reading it refuses it, as it does any iterator that long.
+    return found
 
 
 def _raise_any_pause(group: BaseExceptionGroup[BaseException]) -> None:

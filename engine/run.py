@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from haltwise.engine.events import Event, Unread
 from haltwise.engine.journal.records import Step, encode, read
 from haltwise.engine.journal.thread import Thread
 from haltwise.engine.options import Options, Override
-from haltwise.engine.parent import Parent
+from haltwise.engine.parent import Parent, is_unfinished
 from haltwise.engine.result import RunResult
 from haltwise.states.agent import Agent, OutputT
 from haltwise.states.definition import Definition
@@ -141,11 +140,11 @@ class Run(Beginning, Generic[OutputT]):
     def call(self, effect: RunCode) -> Any:
         """Call the user's function, so that any run that it starts joins this one.
 
-        Gives its result or, if it is async, an awaitable of that.
+        Gives its result or, if it is async or gives an async iterator, an awaitable of that.
         """
         parent = Parent(effect)
         value = parent.call(effect.bind(parent.context))
-        return parent.wait(lambda: value) if inspect.isawaitable(value) else value
+        return parent.finish(value) if is_unfinished(value) else value
 
     @cached_property
     def guest_drivers(self) -> dict[Run[Any], Any]:

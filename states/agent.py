@@ -29,7 +29,7 @@ from haltwise.providers.llm import LLM, Schema
 from haltwise.providers.phrases import PHRASES, Phrases
 from haltwise.states.callback import Callback, name_of
 from haltwise.states.definition import Definition
-from haltwise.states.guardrail import Guardrails, Guards
+from haltwise.states.guardrail import Guardrails, GuardrailSides
 from haltwise.states.names import as_tuple, require_name
 from haltwise.states.pickling import Rebuilt, picklable_target
 from haltwise.states.row import Row, ToolEvent
@@ -321,7 +321,7 @@ class Agent(Definition, Generic[OutputT]):
             handoffs=as_tuple("handoffs", self.handoffs),
             states=as_tuple("states", self.states, State),
             table=as_tuple("table", self.table, Row),
-            guards=Guards.of(self),
+            guardrails=GuardrailSides.of(self),
         )
         self._tell_agent_tools_apart()
         vars(self)["plan"] = Plan(self)
@@ -363,7 +363,7 @@ class Agent(Definition, Generic[OutputT]):
         return [*(handoff.agent for handoff in self.plan.handoffs), *nested]
 
     def asides(self) -> list[Definition]:
-        judges = [judge for tool in self.plan.tools.values() for judge in tool.guards.judges]
+        judges = [judge for tool in self.plan.tools.values() for judge in tool.guardrails.judges]
         summarisers = (stage.summariser for stage in self.plan.stages.values())
         return [*super().asides(), *judges, *filter(None, summarisers)]
 

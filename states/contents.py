@@ -7,7 +7,7 @@ from typing import Any
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
 from haltwise.states.graph import Graph
-from haltwise.states.nodes import Node
+from haltwise.states.nodes import Fan, Map, Node
 from haltwise.states.plan import Plan
 from haltwise.states.swarm import Swarm
 from haltwise.states.tool import Tool
@@ -28,6 +28,15 @@ def own_nodes(definition: Definition) -> list[tuple[str, Node]]:
     """A graph's nodes by name, with the branches of each `Parallel` and `Map`. Others have none."""
     steps = definition.steps if isinstance(definition, Graph) else {}
     return list(walk(steps.items(), lambda named: named[1].branches.items()))
+
+
+def node_in(part: object, label: str) -> Node | None:
+    """The node that one label of a run's path means, in a graph or a fan."""
+    if isinstance(part, Graph):
+        return part.steps.get(label)
+    if isinstance(part, Fan):
+        return part.node if isinstance(part, Map) else part.nodes.get(label)
+    return None
 
 
 def plans_of(target: Definition) -> dict[str, Plan]:

@@ -22,7 +22,7 @@ class Var(NamedTuple):
     Attributes:
         lifetime: "visit" ends when one of the agent's rows is taken. "run" is one run of a graph,
             a swarm, or an agent with its handoffs. "prompt" also covers the agents that it uses
-            as tools. "thread" outlasts the prompt.
+            as tools. "thread" is only for policies, as the record of calls keeps their values.
     """
 
     kind: str
@@ -90,6 +90,14 @@ def shared_limit(each_ops: Iterable[Iterable[Op]]) -> float:
     return min((limit for _, limit in set.intersection(*spent)), default=math.inf)
 
 
+def for_one_prompt(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """The engine starts a table's counters again with each prompt, so the checker must too."""
+    for op in ops:
+        if op.var.lifetime == "thread":
+            raise NotImplementedError(f"The counter {op.var.kind!r} cannot outlast a prompt.")
+    return ops
+
+
 # The limits. `run_table.py` puts them on edges.
 
 
@@ -126,16 +134,18 @@ class Admission(NamedTuple):
 
     Attributes:
         needs: Tests that must pass for it to be offered or dispatched.
+        survives_failure: The run goes on after a failure that no row takes.
     """
 
     needs: tuple[Op, ...]
     on_start: tuple[Op, ...]
     on_failure: tuple[Op, ...]
+    survives_failure: bool = False
 
     @property
     def most_starts(self) -> float:
         """For one prompt. A count with a shorter lifetime can start again, and so sets no limit."""
-        lasting = (op for op in self.on_start if op.var.lifetime in ("prompt", "thread"))
+        lasting = (op for op in self.on_start if op.var.lifetime == "prompt")
         return min((op.limit for op in lasting), default=math.inf)
 
 
@@ -149,4 +159,4 @@ def admission(tool: Any) -> Admission:
         failures, most = Var("failures", tool, "prompt"), tool.max_retries + 1
         on_failure = (Op(failures, lambda n: min((n or 0) + 1, most)),)
         needs.append(use(failures, most).test())
-    return Admission(tuple(needs), on_start, on_failure)
+    return Admission(tuple(needs), on_start, on_failure, tool.max_retries is not None)

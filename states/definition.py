@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
-from haltwise.states.guardrail import Guards
+from haltwise.states.guardrail import GuardrailSides
 from haltwise.states.pickling import Rebuilt
 from haltwise.states.table import Table
 from haltwise.states.walk import walk
@@ -16,7 +16,7 @@ class Definition(Rebuilt, ABC):
     """An agent, graph or swarm: what compiles to a table, and what `Runner` can run."""
 
     name: str
-    guards: Guards
+    guardrails: GuardrailSides
 
     @property
     @abstractmethod
@@ -29,7 +29,7 @@ class Definition(Rebuilt, ABC):
 
     def asides(self) -> list[Definition]:
         """The agents that the engine itself asks for this one: judges and summarisers."""
-        return self.guards.judges
+        return self.guardrails.judges
 
     @property
     def input_type(self) -> Any:

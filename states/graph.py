@@ -12,7 +12,7 @@ from haltwise.budgets.config import require_count
 from haltwise.budgets.errors import UsageError
 from haltwise.budgets.keywords import checks_keywords
 from haltwise.states.definition import Definition
-from haltwise.states.guardrail import Guardrails, Guards
+from haltwise.states.guardrail import Guardrails, GuardrailSides
 from haltwise.states.names import as_tuple, require_name, suggest
 from haltwise.states.nodes import Node, NodeLike, Remembering, remembering_in
 from haltwise.states.row import DONE, ERROR, OK, Row, require_each_can_fire
@@ -57,7 +57,7 @@ class Graph(Definition):
         vars(self).update(
             nodes=dict(self.nodes),
             table=as_tuple("table", self.table, Row),
-            guards=Guards.of(self),
+            guardrails=GuardrailSides.of(self),
             steps=steps,
             depth=max(node.depth for node in steps.values()),
         )

@@ -171,14 +171,14 @@ Guardrails = Sequence[Guardrail | Judge | GuardrailFunction]
 
 
 @dataclass(frozen=True, slots=True)
-class Guards:
+class GuardrailSides:
     """The guardrails of a tool, agent, graph or swarm."""
 
     input: tuple[Guardrail, ...]
     output: tuple[Guardrail, ...]
 
     @classmethod
-    def of(cls, owner: Any) -> Guards:
+    def of(cls, owner: Any) -> GuardrailSides:
         """Freeze the owner's `input_guardrails` and `output_guardrails`, and wrap them."""
         sides = []
         for side in ("input_guardrails", "output_guardrails"):

@@ -21,7 +21,7 @@ from haltwise.states.callback import name_of
 from haltwise.states.definition import Definition
 from haltwise.states.fingerprint import fingerprint
 from haltwise.states.graph import Graph
-from haltwise.states.guardrail import Guards
+from haltwise.states.guardrail import GuardrailSides
 from haltwise.states.nodes import Fan, HumanInput, Map, Node
 from haltwise.states.plan import Stage
 from haltwise.states.policy.policy import Key, Policy
@@ -77,7 +77,7 @@ class _Outliner:
             own = self._graph(machine)
         is_agent = isinstance(machine, Agent)
         rows = [self._row(edge, with_code=is_agent) for edge in machine.compiled.edges if edge.row]
-        return _present(name=machine.name, **own, rows=rows, **_guardrails(machine.guards))
+        return _present(name=machine.name, **own, rows=rows, **_guardrails(machine.guardrails))
 
     def _row(self, edge: Edge, *, with_code: bool) -> Json:
         """Only an agent's rows outlast a prompt, so only their guards need a fingerprint."""
@@ -136,7 +136,7 @@ class _Outliner:
             claims_as=[tool.name, *tool.former_names] if has_claims else None,
             # A deploy that changes them may change how claims are read.
             parameters=parameters_of(tool) if has_claims else None,
-            **_guardrails(tool.guards),
+            **_guardrails(tool.guardrails),
         )
 
     def _graph(self, graph: Graph) -> Json:
@@ -216,11 +216,11 @@ def _folded(links: Sequence[OwnEdge], states: int) -> tuple[OwnEdge, ...]:
     return tuple(dict.fromkeys((ANY, *e[1:]) if e[1:] in everywhere else e for e in links))
 
 
-def _guardrails(guards: Guards) -> Json:
+def _guardrails(guardrails: GuardrailSides) -> Json:
     return {
-        "guardrail_in": [each.name for each in guards.input],
-        "guardrail_out": [each.name for each in guards.output],
-        "judges": [each.name for each in guards.judges],
+        "guardrail_in": [each.name for each in guardrails.input],
+        "guardrail_out": [each.name for each in guardrails.output],
+        "judges": [each.name for each in guardrails.judges],
     }
 
 

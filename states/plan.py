@@ -15,7 +15,7 @@ from haltwise.providers.llm import LLM, Schema
 from haltwise.providers.names import resolve_llm
 from haltwise.states.agent import Agent, AgentTool, Handoff, State, told_apart
 from haltwise.states.callback import Callback
-from haltwise.states.counters import Admission, admission
+from haltwise.states.counters import Admission, admission, for_one_prompt
 from haltwise.states.guardrail import require_plain_agent
 from haltwise.states.names import require_distinct, suggest
 from haltwise.states.row import (
@@ -28,7 +28,14 @@ from haltwise.states.row import (
     ToolEvent,
     require_each_can_fire,
 )
-from haltwise.states.run_table import PHASES, agent_table, parse_event, place, tool_event
+from haltwise.states.run_table import (
+    NEXT_PROMPT,
+    PHASES,
+    agent_table,
+    parse_event,
+    place,
+    tool_event,
+)
 from haltwise.states.schema import Shape, output_shape
 from haltwise.states.table import Table
 from haltwise.states.tool import FunctionTool, Tool, ToolLike, tool_name
@@ -85,6 +92,11 @@ class Stage(_Caching):
         return dict(zip(names, handoffs, strict=True))
 
     @cached_property
+    def offered(self) -> frozenset[str | Handoff]:
+        """Its tools' names and its handoffs. A call must be among them when made, and to start."""
+        return frozenset((*self.tools, *self.handoffs.values()))
+
+    @cached_property
     def once_named(self) -> Mapping[str, Tool]:
         """Its tools, by their names and those that they had `formerly`."""
         former = {name: tool for tool in self.tools.values() for name in tool.former_names}
@@ -94,6 +106,13 @@ class Stage(_Caching):
     def schemas(self) -> tuple[Schema, ...]:
         tools = (tool.shape.schema for tool in self.tools.values())
         return (*tools, *(handoff.schema for handoff in self.handoffs.values()))
+
+
+def _limited(tools: Mapping[str, Tool]) -> dict[str, Admission]:
+    limited = {name: rule for name, tool in tools.items() if (rule := admission(tool)).needs}
+    for rule in limited.values():
+        for_one_prompt(rule.needs + rule.on_start + rule.on_failure)
+    return limited
 
 
 class Plan:
@@ -138,6 +157,11 @@ class Plan:
         """The stage that each of the table's states, but `done`, belongs to."""
         return {place(name, at): stage for name, stage in self.stages.items() for at in PHASES}
 
+    def at_next_prompt(self, stage: Stage) -> Stage:
+        """Where a later prompt begins, if the agent was left in `stage`."""
+        edges = self.table.rows[place(stage.name, "tool_exec")].get(NEXT_PROMPT)
+        return self.stage_at[edges[0].to] if edges else stage
+
     @cached_property
     def answering(self) -> frozenset[str]:
         """The tools whose result a row can make the output."""
@@ -154,7 +178,8 @@ class Plan:
         return frozenset(
             name
             for name, tool in self.tools.items()
-            if tool.guards.input or (isinstance(tool, AgentTool) and tool.agent.guards.input)
+            if tool.guardrails.input
+            or (isinstance(tool, AgentTool) and tool.agent.guardrails.input)
         )
 
     @cached_property
@@ -215,7 +240,7 @@ class Plan:
             next_prompt=own.next_prompt,
             moving=frozenset(self._moving[own.name] if state else ()),
             has_toolless_rows=own.name in self._toolless,
-            limited={name: rule for name, t in tools.items() if (rule := admission(t)).needs},
+            limited=_limited(tools),
             summariser=summariser,
         )
 

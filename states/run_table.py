@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from haltwise.states import counters
 from haltwise.states.counters import Op
 from haltwise.states.row import DONE, EXHAUSTED, OK, PROMPT, Row, Signal
-from haltwise.states.table import ANY, Edge, Table
+from haltwise.states.table import ANY, Budget, Edge, Table
 
 if TYPE_CHECKING:
     from haltwise.states.agent import Handoff
@@ -89,6 +89,15 @@ def counted(agent: str, stage: Stage, edge: Edge) -> tuple[Op, ...]:
     return counters.state_turn(agent, stage.declared.max_turns) if "turn" in edge.spends else ()
 
 
+def _counters(agent: str, stage: Stage, edge: Edge) -> tuple[Op, ...]:
+    """Those of `counted`, unless the checker would not follow them there."""
+    ops = counters.for_one_prompt(counted(agent, stage, edge))
+    if ops and not (edge.row or "turn" in edge.spends or edge.event in _COUNTABLE):
+        raise NotImplementedError(f"The checker follows no counter on the event {edge.event!r}.")
+    return ops
+
+
+_COUNTABLE = ("calls", "reply", "transfer")
 _plain_edge = lru_cache(Edge)
 """Most agents have no states, and so the same rows."""
 
@@ -105,7 +114,7 @@ def agent_table(plan: Plan, rows: Sequence[tuple[Row, str, Handoff | None]]) -> 
             made(at[source], edge.event, at[edge.to], edge.spends, ops)
             for edge in RUN
             if stage.can_reply or edge.event not in ("reply", "denied")
-            for ops in [counted(name, stage, edge)]
+            for ops in [_counters(name, stage, edge)]
             for source in (PHASES if edge.source == ANY else (edge.source,))
         ]
         visit = {op.var: None for edge in own for op in edge.ops if op.var.lifetime == "visit"}
@@ -123,7 +132,7 @@ def agent_table(plan: Plan, rows: Sequence[tuple[Row, str, Handoff | None]]) -> 
             ops = (
                 *counters.row_limit(name, number, row.limit),
                 *(new_visit[row.source] if ends_visit else ()),
-                *counted(name, plan.stages[split(edge.to)[0]], edge),
+                *_counters(name, plan.stages[split(edge.to)[0]], edge),
             )
             theirs.append(replace(edge, ops=ops))
     return Table(name, phases, (*theirs, *edges), lambda edge: _link(plan, edge))
@@ -131,7 +140,7 @@ def agent_table(plan: Plan, rows: Sequence[tuple[Row, str, Handoff | None]]) -> 
 
 def _row_edges(row: Row, event: str, number: int, handoff: Handoff | None) -> Iterator[Edge]:
     on_tool = not isinstance(row.on, Signal)
-    spends: tuple[str, ...] = ()
+    spends: tuple[Budget, ...] = ()
     if handoff:
         to = place(row.source, "handoff")
     elif row.to is DONE:

@@ -13,7 +13,7 @@ from haltwise.budgets.keywords import checks_keywords
 from haltwise.states.agent import Agent, Handoff
 from haltwise.states.callback import Callback
 from haltwise.states.definition import Definition
-from haltwise.states.guardrail import Guardrails, Guards
+from haltwise.states.guardrail import Guardrails, GuardrailSides
 from haltwise.states.names import as_tuple, require_distinct, require_name, suggest
 from haltwise.states.plan import Plan
 from haltwise.states.run_table import RESERVED, swarm_table
@@ -84,7 +84,7 @@ class Swarm(Definition):
                 ).at("until", str(leaf.member))
         vars(self).update(
             members=members,
-            guards=Guards.of(self),
+            guardrails=GuardrailSides.of(self),
             selector=None if isinstance(policy, str) else Callback.of(policy, "policy", pure=True),
         )
 

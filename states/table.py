@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter, is_
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import transitions
 
@@ -21,6 +21,18 @@ from haltwise.states.row import Row
 
 ANY = "*"
 """As a source: every state but `done`."""
+
+# fmt: off
+Budget = Literal[
+    # Charged by `pay_for`: on the ledger, and then in the machine itself.
+    "turn", "tool_calls", "tokens", "answer", "handler", "prompt",
+    # Charged by the edge's own `ops`.
+    "step", "handoff",
+    # Charged as the state is entered: the next attempt has one retry more, the doubt is put to a
+    # human or `next_prompt` is no longer due, and the member's first row takes a swarm's turn.
+    "retry", "doubt", "member_turn",
+]
+# fmt: on
 
 
 @quick_init
@@ -40,7 +52,7 @@ class Edge:
     source: str
     event: str
     to: str
-    spends: tuple[str, ...] = ()
+    spends: tuple[Budget, ...] = ()
     ops: tuple[Op, ...] = ()
     row: Row | None = None
     number: int | None = None
@@ -66,12 +78,12 @@ class Cursor(Protocol):
     """A running machine, as its table sees it. An event's one argument is its `value`."""
 
     position: Position
-    """Where it is. Only `transitions` writes it."""
+    """Where it is. It is set as the cursor begins, and from then on only by `transitions`."""
 
     def matches(self, edge: Edge, value: Any) -> bool:
         """The condition of an edge that `is_tested`. No condition changes anything."""
 
-    def affords(self, budget: str, value: Any) -> bool:
+    def affords(self, budget: Budget, value: Any) -> bool:
         """The condition of each budget that an edge `spends`."""
 
     def entered(self, source: Position, edge: Edge, value: Any) -> None:

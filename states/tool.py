@@ -18,7 +18,7 @@ from haltwise.budgets.errors import UsageError
 from haltwise.budgets.keywords import checks_keywords, require_known
 from haltwise.providers.llm import Schema
 from haltwise.states.callback import Callback, name_of, return_type
-from haltwise.states.guardrail import Guardrails, Guards
+from haltwise.states.guardrail import Guardrails, GuardrailSides
 from haltwise.states.hints import layers
 from haltwise.states.pickling import Rebuilt
 from haltwise.states.policy.policy import OncePer, Policy
@@ -125,7 +125,7 @@ class FunctionTool(Rebuilt, Generic[P, R]):
     shape: Shape = field(init=False)
     callback: Callback = field(init=False)
     approval: Callback | None = field(init=False)
-    guards: Guards = field(init=False)
+    guardrails: GuardrailSides = field(init=False)
     returns: Any = field(init=False)
     defaults: Mapping[str, Any] = field(init=False)
     is_method: bool = field(init=False)
@@ -162,7 +162,7 @@ class FunctionTool(Rebuilt, Generic[P, R]):
             approval=None
             if isinstance(asks, bool) or asks is USER
             else Callback.of(asks, "requires_approval", pure=True),
-            guards=Guards.of(self),
+            guardrails=GuardrailSides.of(self),
             returns=return_type(fn),
             defaults=parameters.defaults(shape.schema),
             is_method=parameters.is_method,

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from itertools import chain
 from pathlib import Path
 
@@ -153,3 +154,17 @@ def test_a_field_is_assigned_only_by_its_own_class(modules):
     inner = ("haltwise.engine.", "haltwise.providers.", "haltwise.budgets.")
     outer = {name for name in modules if not name.startswith(inner)}
     assert [*written_from_outside(modules, outer)] == []
+
+
+def test_no_two_types_of_the_engine_have_one_name(modules):
+    names = Counter(
+        name.lstrip("_")
+        for module, tree in modules.items()
+        if module.startswith("haltwise.engine.")
+        for line in tree.body
+        if isinstance(line, ast.ClassDef | ast.Assign)
+        for name in [getattr(line, "name", None) or ast.unparse(line.targets[0])]
+        if re.fullmatch(r"_?[A-Z]+[a-z]\w*", name)
+    )
+    assert names["Core"] == 1
+    assert [name for name, times in names.items() if times > 1] == []

@@ -75,7 +75,7 @@ class Settle(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Row:
+class _BalanceRow:
     """A balance while it is being changed.
 
     Attributes:
@@ -111,11 +111,11 @@ class _Row:
         self.per, self.unit, self.ceiling = draw.per, draw.unit, str(draw.limit)
         self.used += amount
 
-    def settle(self, reservation: _Reservation, amount: int) -> None:
+    def settle(self, reservation: _ReservationRow, amount: int) -> None:
         if self.renews == reservation.renews:  # Otherwise its period is over, and nobody draws.
             self.used += amount - int(reservation.amount)
 
-    def count(self, reservation: _Reservation, sign: int, now: float) -> None:
+    def count(self, reservation: _ReservationRow, sign: int, now: float) -> None:
         self.changed = self.renews is not None
         if reservation.renews == self.renews and reservation.until > now:
             self.in_flight += sign
@@ -128,7 +128,7 @@ class _Row:
         self.is_stored, self.changed, self.oldest = True, False, None
 
 
-class _Reservation(NamedTuple):
+class _ReservationRow(NamedTuple):
     """What a holder has of one balance: a row of the table."""
 
     holder: str
@@ -149,9 +149,9 @@ class Changes:
 
     def __init__(self, tables: Balances, tasks: Sequence[Reserve | Settle]) -> None:
         self._tables, self._now = tables, 0.0
-        self._rows: dict[str, _Row] = {}
-        self._held: dict[str, list[_Reservation]] = {digest(each.holder): [] for each in tasks}
-        self._added: dict[tuple[str, str], _Reservation] = {}
+        self._rows: dict[str, _BalanceRow] = {}
+        self._held: dict[str, list[_ReservationRow]] = {digest(each.holder): [] for each in tasks}
+        self._added: dict[tuple[str, str], _ReservationRow] = {}
         self._removed: set[tuple[str, str]] = set()
         draws = (draw for each in tasks if isinstance(each, Reserve) for draw in each.draws)
         self._read([*self._held], {*map(_balance_id, draws)})
@@ -161,10 +161,10 @@ class Changes:
         sql = _reading(tables.clock, tables.version, len(holders), len(ids))
         for found in tables.query(sql, *holders, *ids, *holders):
             self._now, id, name, per, unit, limit, used, *rest = found[:11]
-            self._rows[id] = _Row(
+            self._rows[id] = _BalanceRow(
                 id, used is not None, name, per, unit, limit, int(used or 0), *rest
             )
-            if (reservation := _Reservation(*found[11:])).holder:
+            if (reservation := _ReservationRow(*found[11:])).holder:
                 self._held[reservation.holder].append(reservation)
         self._read_at = (self._now, time.time())
 
@@ -216,11 +216,13 @@ class Changes:
             amount = draw.fixed + draw.rate * cap
             row.draw(draw, amount)
             self._put(
-                _Reservation(holder, place, row.id, row.renews, str(amount), str(cap), owner, until)
+                _ReservationRow(
+                    holder, place, row.id, row.renews, str(amount), str(cap), owner, until
+                )
             )
         return granted
 
-    def _present(self, row: _Row, draw: Draw) -> Balance:
+    def _present(self, row: _BalanceRow, draw: Draw) -> Balance:
         long_ago = self._now - _LONGEST
         if row.oldest and row.oldest < long_ago and draw.unit != "calls":
             self._tables.query(_FORGET, row.id, long_ago)
@@ -243,12 +245,12 @@ class Changes:
         for each in self._take(holder):
             self._rows[each.balance].settle(each, amounts[each.place])
 
-    def _put(self, reservation: _Reservation) -> None:
+    def _put(self, reservation: _ReservationRow) -> None:
         self._held[reservation.holder].append(reservation)
         self._added[reservation.balance, reservation.holder] = reservation
         self._rows[reservation.balance].count(reservation, 1, self._now)
 
-    def _take(self, holder: str) -> list[_Reservation]:
+    def _take(self, holder: str) -> list[_ReservationRow]:
         held, self._held[holder] = self._held[holder], []
         for each in held:
             self._added.pop((each.balance, holder), None)

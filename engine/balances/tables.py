@@ -12,7 +12,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from datetime import UTC, datetime
-from decimal import Decimal
 from typing import Any
 
 from haltwise.budgets.accounts import (
@@ -20,6 +19,7 @@ from haltwise.budgets.accounts import (
     Period,
     renewal_date,
 )
+from haltwise.budgets.money import to_dollars
 
 TABLES = (
     "CREATE TABLE haltwise_balances (id TEXT PRIMARY KEY, name TEXT, per TEXT, unit TEXT NOT NULL, "
@@ -72,7 +72,7 @@ class Balances(ABC):
             info = found.setdefault((name, per or ""), dict.fromkeys(AccountInfo.__match_args__))
             info.update(name=name, per=per, renews=renewal_date(renews))
             if unit == "cost":
-                info.update(cost=_dollars(used), cost_limit=_dollars(int(ceiling)))
+                info.update(cost=to_dollars(used), cost_limit=to_dollars(int(ceiling)))
             else:
                 info.update(tokens=used, token_limit=int(ceiling))
         return [AccountInfo(**found[key]) for key in sorted(found)]
@@ -112,9 +112,3 @@ def renewal(per: Period | None, now: float) -> int:
         return int(datetime(today.year + years, month + 1, 1, tzinfo=UTC).timestamp())
     length = HOUR if per == "hour" else DAY
     return (int(now) // length + 1) * length if per else 0
-
-
-def _dollars(attodollars: int) -> Decimal:
-    """Exact, whatever the precision of the caller's decimal context."""
-    whole, fraction = divmod(attodollars, 10**18)
-    return Decimal(f"{whole}.{fraction:018}".rstrip("0"))

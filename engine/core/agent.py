@@ -39,7 +39,7 @@ from haltwise.states.plan import Plan, Stage
 from haltwise.states.policy.policy import Denial
 from haltwise.states.run_table import PROMPT_EVENT, place, split
 from haltwise.states.schema import Invalid
-from haltwise.states.table import Edge
+from haltwise.states.table import Budget, Edge
 
 
 class AgentMachine(Requester):
@@ -118,7 +118,7 @@ class AgentMachine(Requester):
 
     # Budgets.
 
-    def affords(self, budget: str, value: Any) -> bool:
+    def affords(self, budget: Budget, value: Any) -> bool:
         match budget:
             case "turn":
                 return self.require(1, 0)
@@ -219,10 +219,10 @@ class AgentMachine(Requester):
         self.next_turn(event)
 
     def inputs(self) -> Sequence[Input]:
-        agents = [each for each in {self.definition: 0, self.agent: 0} if each.guards.input]
+        agents = [each for each in {self.definition: 0, self.agent: 0} if each.guardrails.input]
         seen = self.memory.seen
         return [
-            Input("input", a.guards.input, Prompt.of(self.prompt), seen[a.name]) for a in agents
+            Input("input", a.guardrails.input, Prompt.of(self.prompt), seen[a.name]) for a in agents
         ]
 
     def _admit(self, doubt: Doubt | None) -> None:

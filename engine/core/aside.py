@@ -37,7 +37,7 @@ from haltwise.states.agent import Agent
 from haltwise.states.errors import CallbackError, CheckpointError
 from haltwise.states.guardrail import Guardrail, Prompt
 from haltwise.states.schema import Invalid
-from haltwise.states.table import Edge
+from haltwise.states.table import Budget, Edge
 from haltwise.states.tool import ToolUse
 
 
@@ -62,7 +62,7 @@ class AsideMachine(AgentMachine):
         super().__init__(aside, agent.name, agent.plan, [given], dialogue, Memory({}))
         self._max_turns = max_turns
 
-    def affords(self, budget: str, value: Any) -> bool:
+    def affords(self, budget: Budget, value: Any) -> bool:
         if budget != "turn":
             return super().affords(budget, value)
         if self.turn >= self._max_turns:
@@ -117,7 +117,7 @@ class Judging(Aside):
 
     def start(self) -> None:
         self.limit(None, None, self.guardrail.timeout)
-        self.adopt(_Judge(self, self.guardrail, self._value), self._ended)
+        self.adopt(_JudgeMachine(self, self.guardrail, self._value), self._ended)
 
     def stop(self, hard: bool) -> None:
         """A run that is stopping still wants its verdicts."""
@@ -138,7 +138,7 @@ class Judging(Aside):
             self.complete(Raised(error))
 
 
-class _Judge(AsideMachine):
+class _JudgeMachine(AsideMachine):
     """The agent of a judge. Its replies may quote what it blocks, so only its verdict is stored."""
 
     screens = True

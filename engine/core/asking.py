@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from haltwise.engine.content import digest, shown
 from haltwise.engine.core.frame import Frame
 from haltwise.engine.core.gate import Gate, Side, chosen, joined
-from haltwise.engine.effects import Ask, Cut, Outcome, Reply, Returned, Vet
+from haltwise.engine.effects import Ask, Cut, Outcome, Returned, UserReply, Vet
 from haltwise.engine.events import InterruptEvent
 from haltwise.engine.interrupts import Answer, Decision, Interrupt, Reject
 from haltwise.providers.items import Message, UserMessage
@@ -134,7 +134,7 @@ def _guarded(frame: Frame) -> list[Guarded]:
     return [each for each in _above(frame) if isinstance(each, Guarded)]
 
 
-def _pass_on(frame: Frame, reply: Reply) -> None:
+def _pass_on(frame: Frame, reply: UserReply) -> None:
     """The message has passed. Each conversation with an interrupt that it decides hears it."""
 
     def hearer(asker: Frame) -> tuple[str, ...] | None:
@@ -152,7 +152,7 @@ def _pass_on(frame: Frame, reply: Reply) -> None:
     frame.core.post(reply.decide_rest)
 
 
-def _checks(frame: Frame, decision: Decision, reply: Reply | None) -> Iterator[Input]:
+def _checks(frame: Frame, decision: Decision, reply: UserReply | None) -> Iterator[Input]:
     """The human's words, and then each input with the guardrails that a deploy has added to it."""
     inputs = [given for each in _guarded(frame) for given in each.inputs()]
     beside = (each for other in (reply.beside if reply else ()) for each in _guarded(other.frame))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from haltwise.budgets.errors import describe
 from haltwise.budgets.ledger import Limit
-from haltwise.engine.content import cut, result_content
+from haltwise.engine.content import result_content, truncate
 from haltwise.engine.core.arguments import claims_the_same
 from haltwise.engine.core.machine import Refused
 from haltwise.engine.core.permit import Approver
@@ -20,9 +20,10 @@ from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import WITHHELD
 from haltwise.engine.events import ToolDeniedEvent, ToolEndEvent
 from haltwise.engine.items import ToolResultItem, ToolStatus, call_identity
-from haltwise.engine.journal.calls import UNWRITTEN
+from haltwise.engine.journal import labels
 from haltwise.providers.items import AssistantMessage, Media, Message, ToolCall, ToolResult
 from haltwise.states.agent import Handoff
+from haltwise.states.counters import admission
 from haltwise.states.policy.sources import FromContext, within
 from haltwise.states.run_table import NEXT_PROMPT, tool_event
 from haltwise.states.schema import Invalid
@@ -63,7 +64,7 @@ class Batch:
     def _mind_repeats(self) -> None:
         machine, calls = self._machine, Counter[Any](map(call_identity, self._listed))
         if limit := machine.core.decide(
-            "repeats", partial(machine.scope.lacks_repeats, calls), rare=True
+            labels.REPEATS, partial(machine.scope.lacks_repeats, calls), rare=True
         ):
             why = "allows no more repeats of an identical call"
             raise Refused(partial(machine.exceed, Limit(*limit), why))
@@ -86,7 +87,7 @@ class Batch:
             moving = name in stage.moving
             if machine.stopping or (self._open and (moving or self._is_full())):
                 return
-            tool = stage.tools.get(name) if name in self._asked.tools else None
+            tool = stage.tools.get(name) if name in self._asked.offered else None
             if tool and name in stage.limited and not machine.usable(name):
                 if self._open:  # One of those may yet give its use back.
                     return
@@ -186,7 +187,7 @@ class Batch:
         for at in ways:
             name = self.calls[at].name
             handoff = self._asked.handoffs[name]
-            if machine.stage.handoffs.get(name) is not handoff:
+            if handoff not in machine.stage.offered:
                 self._unavailable(at)
             elif self._transfer(at, handoff):
                 return True
@@ -243,7 +244,7 @@ class Batch:
         if run.at >= 0 and self._settle_doubt(call):  # It was let by only as that call's repeat.
             self._record(run, self._describe(run))
             return
-        machine.core.decide(UNWRITTEN, lambda: [name, call.arguments])
+        machine.core.decide(labels.UNWRITTEN, lambda: [name, call.arguments])
         if name in machine.stage.limited:
             machine.counts.give_back(machine.stage.limited[name].on_start)
         if name in machine.plan.guarded_tools:
@@ -282,7 +283,7 @@ class Batch:
                 run.doubt()
             raise
         finally:
-            if run.failure and (moved or run.tool.max_retries is not None):
+            if run.failure and (moved or admission(run.tool).survives_failure):
                 machine.episode.take_as_handled(run.failure)
             elif run.failure:
                 machine.absorb(run.failure)
@@ -325,7 +326,7 @@ class Batch:
         else:
             text = getattr(machine.phrases, "tool_failed" if status == "failed" else status)
         if run.tool.max_result_tokens is not None:
-            text = cut(text, run.tool.max_result_tokens, machine.phrases.cut)
+            text = truncate(text, run.tool.max_result_tokens, machine.phrases.cut)
         if run.is_corrected and machine.shows(run.call) and not run.arguments_blocked:
             text = machine.phrases.corrected.format(arguments=run.call.arguments, result=text)
         result = ToolResult(run.call.id, text, status != "ok", media)

@@ -19,7 +19,7 @@ from haltwise.engine.content import digest
 from haltwise.engine.core.answers import fitted
 from haltwise.engine.core.frame import Frame, Sinks
 from haltwise.engine.core.step import Core
-from haltwise.engine.effects import Ask, Cut, Deadline, Effect, Outcome, Reply, Returned
+from haltwise.engine.effects import Ask, Cut, Deadline, Effect, Outcome, Returned, UserReply
 from haltwise.engine.events import Status
 from haltwise.engine.interrupts import Decision, Interrupt, Reject
 from haltwise.engine.journal.carry import Carry
@@ -286,7 +286,7 @@ class Episode(ABC):
             self._fitted(answers), key=lambda e: isinstance(e[1], Reject)
         )
         beside = [each for each, _ in rest]
-        ask.decide_by(Reply(messages, prompt_id, beside, partial(self._decide, rest)))
+        ask.decide_by(UserReply(messages, prompt_id, beside, partial(self._decide, rest)))
         self._decide([(ask, decision)])
 
     def close_with(self, rejections: Mapping[str, Decision]) -> None:

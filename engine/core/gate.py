@@ -194,7 +194,7 @@ class Gate:
 
 def declared(frame: Frame, owner: Any, side: str, tool: Any = None) -> Sequence[Guardrail]:
     """The "input" or "output" guardrails of a definition, or of one of its tools."""
-    today: Sequence[Guardrail] = getattr((tool or owner).guards, side)
+    today: Sequence[Guardrail] = getattr((tool or owner).guardrails, side)
     journal = frame.core.journal
     if journal is None:
         return today

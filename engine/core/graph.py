@@ -28,6 +28,7 @@ from haltwise.engine.core.swarm import SwarmMachine
 from haltwise.engine.effects import WITHHELD, Wait
 from haltwise.engine.events import NodeEndEvent, NodeStartEvent
 from haltwise.engine.items import RunItem
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.carry import FRESH, Carry
 from haltwise.engine.journal.codec import plain_copy
 from haltwise.engine.policy.words import typed_text
@@ -153,7 +154,7 @@ class NodeHost(Machine):
             self.core.journal.add("remembers", [machine.path, machine.kind])
             # By this, a deploy finds which of the stored messages to give a changed `PROMPT` row.
             known_as = partial(digest, typed_text(prompt))
-            self.core.decide(f"prompt of {'/'.join(path)}", known_as, rare=True, quotes=True)
+            self.core.decide(labels.NODE_PROMPT + "/".join(path), known_as, rare=True, quotes=True)
         return machine
 
 

@@ -24,6 +24,7 @@ from haltwise.engine.core.memory import Counts, Memory
 from haltwise.engine.effects import Cut, Outcome, Raised, Returned, RunHandler
 from haltwise.engine.events import MachineEndEvent, MachineStartEvent, Status, TextDeltaEvent
 from haltwise.engine.items import MessageItem, ReasoningItem, RunItem, ToolCallItem, ToolResultItem
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.carry import Carry
 from haltwise.engine.resolver import classify
 from haltwise.engine.result import transition
@@ -33,7 +34,7 @@ from haltwise.states.callback import Callback, return_type
 from haltwise.states.definition import Definition
 from haltwise.states.errors import CallbackError, GuardrailStop, InputGuardrailTripwireTriggered
 from haltwise.states.guardrail import Guardrail
-from haltwise.states.table import Edge, Position
+from haltwise.states.table import Budget, Edge, Position
 from haltwise.states.until import Until
 
 _START = Edge("", "start", "")
@@ -150,12 +151,16 @@ class Machine(Guarded):
         except CallbackError as error:
             self.fail(error)
 
-    # Budgets. Each kind of machine adds its own. A "step" and a "handoff" are counted by `ops`.
+    # Budgets. An agent's machine adds its own.
 
-    def affords(self, budget: str, value: Any) -> bool:
+    def affords(self, budget: Budget, value: Any) -> bool:
+        if budget in ("step", "member_turn"):
+            return self.require(0, 0)
         if budget == "handler":
             return not self._handler_answered
-        return budget == "handoff" or self.require(0, 0)
+        if budget != "handoff":
+            raise NotImplementedError(f"A {self.kind} has no budget {budget!r}.")
+        return True
 
     def pay_for(self, edge: Edge, value: Any) -> None:
         """The edge has been taken, and its state's code is next."""
@@ -168,7 +173,7 @@ class Machine(Guarded):
         if turns or self.scope.timed or self.scope.counts_calls:
             limit = self.scope.lacks(self.core.now + wait, turns, tool_calls)
         if self.core.journal is not None:
-            limit = self.core.journal.recorded("limit", limit)
+            limit = self.core.journal.recorded(labels.LIMIT, limit)
         if limit is not None:
             why = "would run out during the wait" if wait else ""
             raise Refused(partial(self._run_into, Limit(*limit), why))
@@ -226,7 +231,7 @@ class Machine(Guarded):
             dialogue.hide_prompt(self.phrases.blocked)
 
     def inputs(self) -> Sequence[Input]:
-        guardrails = self.definition.guards.input
+        guardrails = self.definition.guardrails.input
         return [Input("input", guardrails, self.given() if guardrails else None, self._seen)]
 
     # guardrail_out
@@ -236,7 +241,7 @@ class Machine(Guarded):
 
     def hold_text(self, *owners: Definition) -> None:
         """Keep text under this machine from its listeners if a guardrail asks for that."""
-        holds = True in [each.hold_text for owner in owners for each in owner.guards.output]
+        holds = True in [each.hold_text for owner in owners for each in owner.guardrails.output]
         if holds != self.holds_text:
             self.holds_text = holds
             self.hear_text(self.outer_sinks)

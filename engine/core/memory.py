@@ -79,7 +79,7 @@ class Memory:
         stage = self._stages[name]
         if name in self._due and not waits(plan, stage):
             self._due -= {name}
-            stage = self._stages[name] = plan.stages[stage.next_prompt or stage.name]
+            stage = self._stages[name] = plan.at_next_prompt(stage)
         return stage
 
     def note_seen(self, agent: str, guardrails: list[str]) -> None:

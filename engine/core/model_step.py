@@ -18,6 +18,7 @@ from haltwise.engine.core.relay import Relay
 from haltwise.engine.core.reserving import Reserving
 from haltwise.engine.effects import AwaitBudget, Cut, Outcome, Raised, Returned, Wait
 from haltwise.engine.events import RequestEvent, RetryEvent
+from haltwise.engine.journal import labels
 from haltwise.providers.deltas import Delta
 from haltwise.providers.errors import LLMError, ModelError, ModelRefusal, OutputTruncated
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse
@@ -35,7 +36,7 @@ class ModelStep(Reserving):
     A replay builds no request and touches no money: the journal has the charges.
 
     Args:
-        place: Which of the model's candidates it goes to.
+        llm_index: Which of the model's candidates it goes to.
         retries: How often that candidate has been retried.
         lost: How many of this turn's attempts were lost.
     """
@@ -48,14 +49,14 @@ class ModelStep(Reserving):
     relay: Relay | None = None
 
     def __init__(
-        self, machine: AgentMachine, model: LLM, place: int = 0, retries: int = 0, lost: int = 0
+        self, machine: AgentMachine, model: LLM, llm_index: int = 0, retries: int = 0, lost: int = 0
     ) -> None:
         self._machine = machine
         self._model = model
-        self._place = place
+        self._llm_index = llm_index
         self._retries = retries
         self._lost = lost
-        self.llm = model.candidates[place]
+        self.llm = model.candidates[llm_index]
         self.stream = machine.episode.streaming
         self.settled = False
 
@@ -81,7 +82,7 @@ class ModelStep(Reserving):
             self.issue()
         elif core.decide("count", self._needs_count, rare=True):
             self._count()
-        elif not (machine.fire("reserve", self) or machine.stopping):
+        elif not (self._try_to_reserve() or machine.stopping):
             waiter = AwaitBudget(self._has_room)
             core.await_budget(machine, waiter, self.send)
             if machine.screens and core.journal:
@@ -190,7 +191,7 @@ class ModelStep(Reserving):
         core = self._machine.core
         over = None if core.replaying else self.settle(used, error, sent)
         if core.journal:
-            over = core.journal.recorded("overbilled", over)
+            over = core.journal.recorded(labels.OVERBILLED, over)
         if over:
             why = "is at risk: the provider billed more than was reserved"
             self._machine.exceed(Limit(*over), why)
@@ -225,11 +226,11 @@ class ModelStep(Reserving):
         machine = self._machine
         gave_way = machine.core.decide("gave way", lambda: self._gave_way or None, rare=True)
         lost = self._lost if gave_way else self._lost + 1
-        if machine.core.decide("lost", lambda: lost > MAX_LOST_REQUESTS or None, rare=True):
+        if machine.core.decide(labels.LOST, lambda: lost > MAX_LOST_REQUESTS or None, rare=True):
             message = f"The request to {self.name} was lost to a crash or a cancel {lost} times."
             machine.fail(LLMError(message, kind="timeout", retryable=False))
         else:
-            ModelStep(machine, self._model, self._place, self._retries, lost).send()
+            ModelStep(machine, self._model, self._llm_index, self._retries, lost).send()
 
     def _usage_of(self, ending: LLMResponse | ModelError) -> TokenUsage | None:
         """What it is charged for. With None, that is its reservation."""
@@ -283,7 +284,7 @@ class ModelStep(Reserving):
             return
         self._charge(self._usage_of(error), error.kind)
         self._error = error
-        if machine.stopping or not machine.fire("retry", self):
+        if machine.stopping or not self._try_to_retry():
             if error.kind in ("bad_request", "context_overflow") and not error.about_reply:
                 machine.refuse_content(for_size=error.kind == "context_overflow", said=str(error))
             machine.fail(error)
@@ -310,15 +311,18 @@ class ModelStep(Reserving):
 
     # Retrying.
 
+    def _try_to_retry(self) -> bool:
+        self._plan = self._machine.core.decide("retry", lambda: self._next(self._error))
+        return self._machine.fire("retry", self)
+
     def can_retry(self) -> bool:
         """Whether the retry policy or a fallback has another attempt. Raises `Refused`."""
-        self._plan = self._machine.core.decide("retry", lambda: self._next(self._error))
         return self._plan is not None and self._machine.require(0, 0, self._plan[2])
 
     def retry(self) -> None:
-        machine, (place, retries, delay) = self._machine, self._plan
-        place = min(place, len(self._model.candidates) - 1)
-        again = ModelStep(machine, self._model, place, retries, self._lost)
+        machine, (llm_index, retries, delay) = self._machine, self._plan
+        llm_index = min(llm_index, len(self._model.candidates) - 1)
+        again = ModelStep(machine, self._model, llm_index, retries, self._lost)
         machine.episode.take_as_handled([machine.cause(self._error)])
         machine.emit(RetryEvent(machine.path, self._error, delay, again.name))
         if delay:
@@ -333,8 +337,8 @@ class ModelStep(Reserving):
         machine = self._machine
         chance = zlib.crc32(f"{machine.core.run_id}{self.id}".encode()) / 2**32
         retry = machine.stage.config.next_retry(error, self._retries, chance)
-        last = self._place + 1 >= len(self._model.candidates)
+        last = self._llm_index + 1 >= len(self._model.candidates)
         falls_back = not last and machine.attempt("falls_back_on", self._model.falls_back_on, error)
         if retry and not (falls_back and machine.scope.lacks(machine.core.now + retry[1], 0, 0)):
-            return self._place, *retry
-        return (self._place + 1, 0, 0) if falls_back else None
+            return self._llm_index, *retry
+        return (self._llm_index + 1, 0, 0) if falls_back else None

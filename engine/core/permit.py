@@ -24,6 +24,7 @@ from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Outcome, Returned
 from haltwise.engine.interrupts import Answer, Approve, Interrupt, Reject
 from haltwise.engine.items import ToolStatus
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.entries import Entry
 from haltwise.engine.json_form import json_text
 from haltwise.engine.policy.enforcer import Ruling
@@ -82,7 +83,7 @@ class Permit(Call):
         tool, core, entry = self.tool, self.core, self._new_entry(self.arguments)
         if not (tool.policy or core.replays_unusual):
             self.put_on_record(entry)
-            if core.journal or core.doubts or tool.guards.input or tool.requires_approval:
+            if core.journal or core.doubts or tool.guardrails.input or tool.requires_approval:
                 self._screen()
             else:
                 self.enter()
@@ -175,7 +176,8 @@ class Permit(Call):
                 self._deny_by(Ruling("once_per", used, "used"))
 
         asks = self.tool.policy or self.core.replays_unusual
-        if asks and (keys := self.core.decide(f"keys {self.call.id}", self._store_keys, rare=True)):
+        label = labels.KEYS + self.call.id
+        if asks and (keys := self.core.decide(label, self._store_keys, rare=True)):
             if self.repeats or self.would_repeat():
                 self.note_keys_used()
             store_keys.take(self, keys, taken)
@@ -184,7 +186,7 @@ class Permit(Call):
 
     def note_keys_used(self) -> None:
         """So that abandoning the prompt does not give them back."""
-        self.core.decide(f"used {self.call.id}", self._store_keys, rare=True)
+        self.core.decide(labels.USED + self.call.id, self._store_keys, rare=True)
 
     def _unused_store_keys(self, arguments: Mapping[str, Any] | None = None) -> Any:
         """Its own, or those of a call with these `arguments`, unless another call has them too."""
@@ -198,7 +200,7 @@ class Permit(Call):
     def finish(self) -> None:
         """A call that had no effect first gives them back."""
         if self.came_to is None and self.entry and (self.tool.policy or self.core.replays_unusual):
-            label = f"unused {self.call.id}"
+            label = labels.UNUSED + self.call.id
             if keys := self.core.decide(label, self._unused_store_keys, rare=True):
                 store_keys.give_back(self, keys, super().finish)
                 return
@@ -208,7 +210,7 @@ class Permit(Call):
 
     def _screen(self) -> None:
         tool, core = self.tool, self.core
-        if not (core.journal or core.doubts or tool.guards.input):
+        if not (core.journal or core.doubts or tool.guardrails.input):
             self.proceed()
         elif guardrails := declared(self, self.machine.agent, "input", tool):
             self._seen = [each.name for each in guardrails]
@@ -217,15 +219,19 @@ class Permit(Call):
             self._admitted(True)
 
     def inputs(self) -> Sequence[Input]:
-        if self.live or self.hosting or not self.tool.guards.input:
+        if self.live or self.hosting or not self.tool.guardrails.input:
             return ()
         self._seen = self._seen or []
-        return [Input("tool input", self.tool.guards.input, self._use(), self._seen)]
+        return [Input("tool input", self.tool.guardrails.input, self._use(), self._seen)]
 
     def _admitted(self, passed: bool) -> None:
         if not passed and self.causes:
             self.status = "blocked"
-        elif passed and self.tool.guards.input and not (self.agent and self.agent.guards.input):
+        elif (
+            passed
+            and self.tool.guardrails.input
+            and not (self.agent and self.agent.guardrails.input)
+        ):
             self.machine.show_call(self.call)
         if not self.stopping:
             super().start()
@@ -244,7 +250,7 @@ class Permit(Call):
             self.enter()
 
     def _who_must_approve(self) -> Any:
-        predicate, label = self.tool.approval, f"requires_approval of {self.name}"
+        predicate, label = self.tool.approval, labels.APPROVAL + self.name
         if predicate is None:
             return _who(self.tool.requires_approval)
         return self.core.decide(label, lambda: self.consult(label, predicate, self._use(), _who))
@@ -296,7 +302,7 @@ class Permit(Call):
         elif isinstance(outcome.value, Reject) and not self.later_attempt(other.key):
             self.decide_doubt(other.key, happened=False)
             unused = partial(self._unused_store_keys, read_again(self.tool, other)[0])
-            if keys := self.core.decide(f"unused {other.key}", unused, rare=True):
+            if keys := self.core.decide(labels.UNUSED + other.key, unused, rare=True):
                 store_keys.give_back(self, keys, go_on)
                 return
         go_on()

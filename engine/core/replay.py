@@ -20,9 +20,9 @@ from haltwise.engine.effects import (
     Effect,
     Outcome,
     Raised,
-    Reply,
     RunCode,
     RunTool,
+    UserReply,
 )
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import ToolResultItem
@@ -140,7 +140,7 @@ def _step(episode: Episode, record: Step) -> None:
     if effect is None or record.asked != (effect.interrupt.id if type(effect) is Ask else None):
         raise _other_than(effect)
     if record.reply and isinstance(effect, Ask):
-        effect.decide_by(Reply(record.reply))
+        effect.decide_by(UserReply(record.reply))
     episode.core.step(effect, _outcome(effect, record, withheld=record.withheld), record.at)
 
 

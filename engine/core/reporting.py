@@ -79,7 +79,7 @@ class Reporting(Episode):
     def summarise(self, result: RunResult[Any]) -> None:
         """Add the summary of a pause or an ending to the journal, unless it has one already."""
         journal, machine = self.core.journal, self.machine
-        if journal is None or journal.records[-1]["t"] == "summary":
+        if journal is None or journal.is_summarised:
             return
         standing = Standing(
             status=result.status,

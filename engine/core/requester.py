@@ -11,6 +11,7 @@ from haltwise.engine.core.frame import Frame
 from haltwise.engine.core.speaker import Speaker
 from haltwise.engine.core.stand_ins import removed_agent
 from haltwise.engine.effects import Cut, Outcome, Raised, Returned, RunInstructions
+from haltwise.engine.journal import labels
 from haltwise.providers.history import History
 from haltwise.providers.items import Message, UserMessage
 from haltwise.providers.llm import LLMRequest
@@ -82,7 +83,7 @@ class Requester(Speaker):
 
     def prepares(self, then: Callable[[], None]) -> bool:
         """Whether this turn's request must wait for an effect, after which `then` is called."""
-        label = f"prepare {'/'.join(self.path)}"
+        label = labels.PREPARE + "/".join(self.path)
         match self.core.decide(label, self._next_need, rare=True):
             case ["summary", str(name), int(covered)]:
                 self._summarise(name, covered, then)

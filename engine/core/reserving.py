@@ -14,6 +14,7 @@ from haltwise.engine.core.counting import refusal
 from haltwise.engine.core.machine import Refused
 from haltwise.engine.core.requester import Requester
 from haltwise.engine.effects import CallModel, Cut
+from haltwise.engine.journal import labels
 from haltwise.providers.tokens import preamble_bound
 
 _UNSPENT = Balance(0, 0, 0)
@@ -78,13 +79,16 @@ class Reserving(CallModel):
             core.cancel(self)
             core.step(self, Cut.SKIPPED, core.now)
 
+    def _try_to_reserve(self) -> bool:
+        cap, limit = self._machine.core.decide(labels.QUOTE, self._ask_ledger)
+        self._quote = Quote(cap, limit and Limit(*limit))
+        return self._machine.fire("reserve", self)
+
     def can_reserve(self) -> bool:
         """False if it must wait for requests in flight. Raises `Refused`."""
-        cap, limit = self._machine.core.decide("quote", self._ask_ledger)
-        self._quote = Quote(cap, limit and Limit(*limit))
-        if cap == 0:
+        if self._quote.cap == 0:
             raise Refused(self._unaffordable)
-        return cap is not None
+        return self._quote.cap is not None
 
     def _unaffordable(self) -> None:
         machine = self._machine

@@ -17,17 +17,18 @@ from haltwise.budgets.errors import RunError
 from haltwise.engine.doubts import Doubt, without
 from haltwise.engine.effects import AwaitBudget, CallModel, Cut, Effect, Outcome, Returned, Wait
 from haltwise.engine.interrupts import Interrupt
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import dump_error
 from haltwise.engine.journal.records import Step
 from haltwise.engine.journal.writer import Journal
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.states.errors import CallbackError
 
 if TYPE_CHECKING:
     from haltwise.engine.core.episode import Episode
     from haltwise.engine.core.frame import Frame
 
-_USUAL = ("requires_approval of ", "quote")
+_USUAL = (labels.APPROVAL, labels.QUOTE)
 """The decisions, by the start of their labels, that some runs make at every turn."""
 
 
@@ -63,7 +64,7 @@ class Core:
         durable: bool,
         doubts: Mapping[str, Doubt],
         asked: Mapping[str, Interrupt],
-        record: Record,
+        record: CallRecord,
     ) -> None:
         self._run_id, self.journal, self.durable = run_id, journal, durable
         self.doubts, self.asked, self.record = dict(doubts), asked, record

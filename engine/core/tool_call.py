@@ -17,7 +17,7 @@ from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Cut, Effect, RunGuardrail, RunTool
 from haltwise.engine.events import ToolStartEvent
 from haltwise.engine.items import RunItem, ToolStatus
-from haltwise.engine.journal.calls import UNWRITTEN
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.resolver import ENDS_THE_TREE, Cause
 from haltwise.providers.items import ToolCall, UserMessage
@@ -78,8 +78,8 @@ class ToolRun(Permit):
             self._place = machine.agent.name, machine.stage.name
         if isinstance(tool, AgentTool):
             self.agent = tool.agent
-        if tool.guards.output:
-            self.holds_text = any(guardrail.hold_text for guardrail in tool.guards.output)
+        if tool.guardrails.output:
+            self.holds_text = any(guardrail.hold_text for guardrail in tool.guardrails.output)
             self.hear_text(self.text_sinks)
 
     @property
@@ -192,7 +192,7 @@ class ToolRun(Permit):
 
     def _child_ended(self, child: Frame) -> None:
         self.items = tuple(child.items)
-        if self.tool.guards.output and not child.completed:
+        if self.tool.guardrails.output and not child.completed:
             self.items = ()  # No answer is coming for those guardrails to pass.
         if child.completed:
             self.settle()
@@ -218,7 +218,7 @@ class ToolRun(Permit):
     # Output guardrails, and how it ends.
 
     def returned(self, value: Any) -> None:
-        if self.core.journal or self.tool.guards.output:
+        if self.core.journal or self.tool.guardrails.output:
             self._tell_model("ok", value, declared(self, self.machine.agent, "output", self.tool))
         else:
             self.end("ok", value)
@@ -241,7 +241,7 @@ class ToolRun(Permit):
     def raised(self, error: BaseException) -> None:
         if isinstance(error, ToolRetry):
             self.came_to = "unknown" if self.repeats or self.was_cut_off else None
-            readers = [each for each in self.tool.guards.output if each.takes_text]
+            readers = [each for each in self.tool.guardrails.output if each.takes_text]
             self._tell_model("retry", str(error), chosen(self, "hint guardrails", readers, []))
         elif isinstance(blamed := self.blame(error), ENDS_THE_TREE):
             self.fail(blamed)  # Its status stays "unknown": it may well have had its effect.
@@ -294,7 +294,7 @@ class DoubtedCall(ToolRun):
         self.repeats = doubt
 
     def start(self) -> None:
-        self.core.decide(UNWRITTEN, lambda: [self.name, self.call.arguments])
+        self.core.decide(labels.UNWRITTEN, lambda: [self.name, self.call.arguments])
         self.put_on_record(self._new_entry(self.arguments))
         self.ask_about_repeat()
 

@@ -10,6 +10,7 @@ from haltwise.engine.content import digest_of
 from haltwise.engine.core.call import Call
 from haltwise.engine.core.frame import Frame
 from haltwise.engine.effects import RunHook
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import dump_message, load_message
 from haltwise.providers.history import keep_whole_exchanges
 from haltwise.providers.items import Message
@@ -67,7 +68,7 @@ class Transfer(Call):
             whole = keep_whole_exchanges(list(kept))
             return [places[id(m)] if id(m) in places else dump_message(m) for m in whole]
 
-        chosen = self.decide(f"the input_filter of {self.name}", keep, list(messages), record)
+        chosen = self.decide(labels.FILTER + self.name, keep, list(messages), record)
         return [messages[m] if isinstance(m, int) else load_message(m) for m in chosen]
 
     def input_digest(self) -> str:

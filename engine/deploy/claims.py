@@ -15,7 +15,7 @@ from haltwise.states.policy.catalog import Catalog, Family
 from haltwise.states.policy.values import values_at
 from haltwise.states.tool import Tool, parameters_of
 
-Claim = tuple[str, ...]
+KeyArguments = tuple[str, ...]
 """The arguments of a key, or the one of a total."""
 
 
@@ -60,17 +60,19 @@ def _unread(entry: Entry, was: Json, tool: Tool, family: Family) -> list[str]:
     is_whole = written.keys() <= takes.keys()
     has |= {name for name in tool.defaults if is_whole or name in took}
 
-    def fits(claim: Claim, names: set[str]) -> bool:
+    def fits(claim: KeyArguments, names: set[str]) -> bool:
         return all(each.partition(".")[0] in names for each in claim)
 
-    def has_values(claim: Claim) -> bool:
+    def has_values(claim: KeyArguments) -> bool:
         arguments = arguments_of(entry, family)
         found = (v for each in claim for v in values_at(arguments, (*each.split("."),)))
         return fits(claim, has) and all(each is not None for each in found)
 
-    keys: set[Claim] = {(*each.get("arguments", ()),) for each in was["policy"].get("once_per", ())}
-    totals: set[Claim] = {(each,) for each in was["policy"].get("max_total", ())}
-    unread: list[Claim] = []
+    keys: set[KeyArguments] = {
+        (*each.get("arguments", ()),) for each in was["policy"].get("once_per", ())
+    }
+    totals: set[KeyArguments] = {(each,) for each in was["policy"].get("max_total", ())}
+    unread: list[KeyArguments] = []
     for old, new in (
         (keys, [each.arguments for each in tool.policy.keys]),
         (totals, [(each.argument,) for each in tool.policy.totals]),

@@ -18,8 +18,9 @@ from haltwise.engine.deploy.holders import machine_at, tables_at
 from haltwise.engine.deploy.items import ResultItems
 from haltwise.engine.effects import Raised
 from haltwise.engine.items import ToolResultItem
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.calls import Calls
-from haltwise.engine.journal.carry import FRESH, Path
+from haltwise.engine.journal.carry import FRESH, Path, former_paths, placed_at
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.entries import Stored
 from haltwise.engine.journal.outcomes import Value
@@ -81,7 +82,7 @@ class Happening:
         self.move = move
 
 
-class History:
+class ThreadHistory:
     """The happenings of the holder that was at `path` in a thread's last prompt.
 
     Attributes:
@@ -136,8 +137,8 @@ class History:
         self._digests: list[str | None] = []
         self._batch: list[ToolResultItem] = []
         self._overtaken = defaultdict[tuple[str, str], list[Happening]](list)
-        self._items = ResultItems(prompt)
-        note = {} if path is None else _placed(prompt, path)
+        self._items = ResultItems(prompt.items, records)
+        note = {} if path is None else placed_at(prompt.placed, path)
         if note or not path:  # A node's `start_in` waits for its next visit.
             self.states |= note.get("states", {})
             self.verdicts |= note.get("verdicts", {})
@@ -161,7 +162,7 @@ class History:
         if (at := calls.requests.get(step.id)) and "." not in step.id:
             self._replies[at] = step.outcome if isinstance(step.outcome, LLMResponse) else None
         self._sent += bool(step.reply)
-        label = f"prompt of {'/'.join(self._path[1:])}"
+        label = labels.NODE_PROMPT + "/".join(self._path[1:])
         for n in range(sum(path == self._path for path, _ in step.remembers)):
             self._digests.append(step.decided.get(f"{label}#{n + 1}" if n else label))
         if step.blocks:
@@ -349,14 +350,9 @@ def _paths(thread: Thread, path: Path) -> list[Path | None]:
     at: Path | None = path
     for prompt in reversed(thread.prompts):
         found.append(at)
-        was = {tuple(p): tuple(n["was"]) for p, n in prompt.placed.get("nodes", ()) if "was" in n}
+        was = former_paths(prompt.placed)
         at = None if at is None or at in was.values() else was.get(at, at)
     return found[::-1]
-
-
-def _placed(prompt: StoredPrompt, path: Path) -> Json:
-    nodes = (note for at, note in prompt.placed.get("nodes", ()) if tuple(at) == path)
-    return next(nodes, {}) if path else prompt.placed
 
 
 def _kind_at(prompt: StoredPrompt, path: Path, records: Sequence[Record]) -> str | None:
@@ -365,8 +361,7 @@ def _kind_at(prompt: StoredPrompt, path: Path, records: Sequence[Record]) -> str
     if kind := next((kind for at, kind in visits if at[1:] == path), None):
         return kind
     # A node that was given `remember` during a pause has kept the visits before that too.
-    kept = {tuple(at) for summary in prompt.carrying for at, _ in summary.get("nodes", ())}
-    number = machine_at(prompt.outline, path) if path in kept or not path else None
+    number = machine_at(prompt.outline, path) if path in prompt.carried_nodes or not path else None
     return None if number is None else str(prompt.outline["machines"][number]["kind"])
 
 

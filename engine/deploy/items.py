@@ -6,9 +6,11 @@ Only its item says what became of a call that never began, and an item does not 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
-from haltwise.engine.items import ToolResultItem
-from haltwise.engine.journal.thread import StoredPrompt
+from haltwise.engine.interrupts import Approve
+from haltwise.engine.items import RunItem, ToolResultItem
+from haltwise.engine.journal.records import Record, Step
 from haltwise.engine.json_form import json_text
 from haltwise.providers.llm import LLMResponse
 
@@ -16,15 +18,17 @@ from haltwise.providers.llm import LLMResponse
 class ResultItems:
     """The result items of one prompt that no reply has taken yet."""
 
-    def __init__(self, prompt: StoredPrompt) -> None:
+    def __init__(self, items: Sequence[RunItem], records: Sequence[Record]) -> None:
         self._left = defaultdict[tuple[str, str], list[ToolResultItem]](list)
-        for item in prompt.items:
+        for item in items:
             if isinstance(item, ToolResultItem):
                 self._left[item.agent, item.name].append(item)
-        replies = (each["reply"] for each in prompt.records if "reply" in each)
-        self._ids = Counter(call[0] for reply in replies for call in reply.get("calls", ()))
+        outcomes = [each.outcome for each in records if isinstance(each, Step)]
+        replies = (each for each in outcomes if isinstance(each, LLMResponse))
+        self._ids = Counter(call.id for reply in replies for call in reply.calls)
+        approved = (each.arguments for each in outcomes if isinstance(each, Approve))
         # An approver's corrections, and what is stored of arguments that no guardrail has passed.
-        self._stand_ins = {"{}", *(json_text(r["with"]) for r in prompt.records if "with" in r)}
+        self._stand_ins = {"{}", *(json_text(each) for each in approved if each is not None)}
 
     def take(self, agent: str, reply: LLMResponse | None) -> list[ToolResultItem]:
         """Call it for each reply in turn. The engine replaces an id that is empty or repeated."""

@@ -7,23 +7,25 @@ the stored value. If that cannot be done, the verdict of the guard that it repla
 from __future__ import annotations
 
 import builtins
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from haltwise.engine.deploy.history import Happening, History
+from haltwise.engine.core.memory import Counts
+from haltwise.engine.deploy.history import Happening, ThreadHistory
 from haltwise.engine.deploy.holders import Holder, tables_at
 from haltwise.engine.items import ToolResultItem
-from haltwise.engine.journal.codec import StoredError
+from haltwise.engine.journal.codec import Json, StoredError
 from haltwise.engine.journal.entries import Entry, Stored
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.engine.policy.words import typed_in
 from haltwise.states.agent import AgentTool
 from haltwise.states.callback import value_type
 from haltwise.states.context import EarlierCall, RunContext
+from haltwise.states.counters import Op, row_limit
 from haltwise.states.definition import Definition
 from haltwise.states.outline import outline
 from haltwise.states.plan import Plan, Stage
@@ -53,14 +55,14 @@ class Verdicts:
         self,
         target: Definition,
         holder: Holder,
-        history: History,
+        history: ThreadHistory,
         context: Any,
         thread_id: str | None,
     ) -> None:
         self.target, self.history, self._path = target, history, (target.name, *holder.path)
         self._context, self._thread_id = context, thread_id
         self._today = tables_at(outline(target), holder.path)
-        self._fired: Counter[tuple[int, str, int]] = Counter()
+        self._counts = defaultdict[int, Counts](Counts)
         self._said: list[Said] = []
         self.new: dict[str, bool] = {}
 
@@ -69,18 +71,23 @@ class Verdicts:
         self._number, self._said, self._asked = number, [], Counter[str]()
         self._event = event = self.history.happenings[number]
         table, move = self.history.table_at(event) or {}, event.move
+        counts = self._counts[event.visit]
+
+        def limit(row: Json) -> tuple[Op, ...]:
+            return row_limit(event.agent, row["row"], row.get("limit"))
+
         rows = {  # A row may have several edges.
             row["row"]: row
             for row in table.get("rows", ())
             if row["event"] == event.event and split(row["source"])[0] == event.state
-            if self._fired[event.visit, event.agent, row["row"]] != row.get("limit")
+            if not counts.refusing(limit(row))
         }
         for row in rows.values():
             taken = move is not None and move.row == row["row"]
             if "when" in row:
                 self._said.append(Said(row["when"], row.get("code"), taken))
             if taken:
-                self._fired[event.visit, event.agent, row["row"]] += 1
+                counts.apply(limit(row))
                 return True
             if "when" not in row and not move:
                 return False
@@ -223,6 +230,6 @@ class _Then:
 
     def earlier_calls(self, tools: Sequence[ToolRef]) -> list[EarlierCall]:
         keys = {"", *self.walk.history.keys[: self.event.begun]}
-        record = Record()
+        record = CallRecord()
         record.added.extend(each for each in self.walk.entries if each.key in keys)
         return record.calls(Catalog.of(self.walk.target).families(tools, self.plan.agent), "", None)

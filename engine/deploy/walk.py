@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from haltwise.engine.core.memory import Counts
-from haltwise.engine.deploy.history import Happening, History, stage_in
+from haltwise.engine.deploy.history import Happening, ThreadHistory, stage_in
 from haltwise.engine.deploy.holders import Holder
 from haltwise.engine.deploy.renames import state_now, tool_now
 from haltwise.engine.deploy.verdicts import Verdicts
@@ -15,7 +15,7 @@ from haltwise.states.definition import Definition
 from haltwise.states.plan import Stage
 from haltwise.states.run_table import NEXT_PROMPT, place, split, tool_event
 from haltwise.states.swarm import Swarm
-from haltwise.states.table import Edge, Position
+from haltwise.states.table import Budget, Edge, Position
 
 
 class Walk:
@@ -37,7 +37,7 @@ class Walk:
         context: Any = None,
         thread_id: str | None = None,
     ) -> None:
-        self.holder, self.history = holder, (history := History(thread, holder.was))
+        self.holder, self.history = holder, (history := ThreadHistory(thread, holder.was))
         self.verdicts = Verdicts(target, holder, history, context, thread_id)
         self.states: dict[str, str | None] = {}
         self.held_by: str | None = None
@@ -66,7 +66,7 @@ class Walk:
         elif event.kind in ("arrived", "handed_to"):
             self._arrive(event)
         elif event.kind == NEXT_PROMPT:
-            self.states[event.agent] = self._stage.next_prompt or self._stage.name
+            self.states[event.agent] = self._plan.at_next_prompt(self._stage).name
         elif event.kind != "unheard":
             seen = self.verdicts.turn_to(number)
             name = self._tool(event) if event.tool else event.kind
@@ -124,6 +124,7 @@ class Walk:
     # As a `Cursor`.
 
     def _fire(self, event: str) -> None:
+        """It begins afresh for each event, in the phase that takes that."""
         phase, self._row_leads_to = "llm_step" if event == "reply" else "tool_exec", ""
         self.position = self._plan.table.positions[place(self._stage.name, phase)]
         if trigger := self.position.triggers.get(event):
@@ -134,7 +135,7 @@ class Walk:
             return False
         return not edge.guard or self.verdicts.of(self._plan, self._stage, edge)
 
-    def affords(self, budget: str, counts: Counts) -> bool:
+    def affords(self, budget: Budget, counts: Counts) -> bool:
         """What has happened was paid for at the time."""
         return True
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import anyio
 
+from haltwise.budgets.display import money_json
 from haltwise.engine.effects import CallModel, Effect, Outcome
 from haltwise.engine.events import (
     Event,
@@ -151,7 +152,7 @@ class Log(Observer):
                 model=entry.model,
                 input_tokens=entry.input_tokens,
                 output_tokens=entry.output_tokens,
-                cost=None if entry.cost is None else str(entry.cost),
+                cost=money_json(entry.cost),
                 estimated=entry.estimated,
                 error=entry.error,
             )

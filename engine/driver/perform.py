@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
-from haltwise.engine.copies import MAX_LAZY_ITEMS, UNCHANGING, IsLazy, copied
+from haltwise.engine.copies import UNCHANGING, IsLazy, copied
 from haltwise.engine.driver.accounts import Reservation, metered
 from haltwise.engine.driver.sync_calls import in_thread
 from haltwise.engine.effects import CallModel, Raised, Returned, RunCode
 from haltwise.engine.interrupts import Paused
-from haltwise.engine.parent import Parent
+from haltwise.engine.parent import Parent, is_unfinished
 from haltwise.providers.llm import LLM, LLMRequest, LLMResponse, OnText
 
 
@@ -39,11 +38,9 @@ async def perform(
             value = await parent.wait(effect.bind(parent.context), task)
         else:
             value = await in_thread(partial(parent.call, effect.bind(parent.context)))
-            if type(value) in UNCHANGING or (
-                not isinstance(value, AsyncIterator) and not inspect.isawaitable(value)
-            ):
+            if type(value) in UNCHANGING or not is_unfinished(value):
                 return Returned(value)
-            value = await parent.wait(partial(_awaited, value), task)
+            value = await parent.finish(value, task)
         if type(value) in UNCHANGING or not effect.keeps_value:
             return Returned(value)
         return Returned(await _taken(value, parent))
@@ -55,24 +52,10 @@ def _stream(llm: LLM, on_text: OnText, request: LLMRequest) -> Awaitable[LLMResp
     return llm.astream(request, on_text)
 
 
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
-
-
 async def _taken(value: Any, parent: Parent) -> Any:
     """A copy of async code's result. What is lazy in it is read now, under the code's timeout."""
-    if isinstance(value, AsyncIterator):
-        value = await parent.wait(partial(_items, value))
+    value = await parent.read(value)
     try:
         return copied(value, "refuse", for_model=parent.effect.for_model)
     except IsLazy:
         return await in_thread(partial(parent.call, lambda: value))
-
-
-async def _items(items: AsyncIterator[Any]) -> Any:
-    found = []
-    async for item in items:
-        found.append(item)
-        if len(found) > MAX_LAZY_ITEMS:
-            return iter(found)  # Reading it refuses it, as it does any iterator that long.
-    return found

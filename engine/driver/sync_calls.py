@@ -51,16 +51,16 @@ class _Pending(asyncio.Future[Returned | Raised]):
         context.run(wake, self)
 
 
-class _Ended(deque[tuple[_Pending, Any]]):
+class _Outcomes(deque[tuple[_Pending, Any]]):
     """The outcomes that one event loop has yet to take. Only the calls under way keep it alive."""
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
 
 
-_Job = tuple[Context, Callable[[], Any], _Pending, _Ended]
-_idle: list[SimpleQueue[_Job]] = []
-_newest = ref(_Ended(None))
+_SyncCall = tuple[Context, Callable[[], Any], _Pending, _Outcomes]
+_idle: list[SimpleQueue[_SyncCall]] = []
+_newest = ref(_Outcomes(None))
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
@@ -78,7 +78,7 @@ def _on_asyncio(call: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> _Pe
     global _newest
     context, future, ended = copy_context(), _Pending(loop=loop), _newest()
     if ended is None or ended.loop is not loop:
-        _newest = ref(ended := _Ended(loop))
+        _newest = ref(ended := _Outcomes(loop))
     if sniffio := sys.modules.get("sniffio"):  # The thread is not inside this event loop.
         context.run(sniffio.current_async_library_cvar.set, None)
     try:
@@ -102,7 +102,7 @@ def _attempt(call: Callable[[], Any]) -> Returned | Raised:
         return Raised(error)
 
 
-def _serve(inbox: SimpleQueue[_Job]) -> None:
+def _serve(inbox: SimpleQueue[_SyncCall]) -> None:
     while True:
         try:
             _perform(inbox, *inbox.get(timeout=_LINGER))
@@ -113,7 +113,7 @@ def _serve(inbox: SimpleQueue[_Job]) -> None:
 
 
 def _perform(
-    inbox: SimpleQueue[_Job], context: Context, call: Any, future: Any, ended: _Ended
+    inbox: SimpleQueue[_SyncCall], context: Context, call: Any, future: Any, ended: _Outcomes
 ) -> None:
     outcome = None if future.cancelled() else context.run(_attempt, call)
     _idle.append(inbox)
@@ -125,7 +125,7 @@ def _perform(
         pass
 
 
-def _hand_over(ended: _Ended) -> None:
+def _hand_over(ended: _Outcomes) -> None:
     """Only a call that ended alone goes on at once. The last of several would overtake the rest."""
     is_first = True
     while ended:

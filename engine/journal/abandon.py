@@ -14,6 +14,7 @@ from itertools import chain
 from haltwise.engine.content import content_items, messages_of
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.items import RunItem, ToolCallItem, ToolResultItem, items_of
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, NO_PAST, Carry, Past, Path
 from haltwise.engine.journal.codec import Json
@@ -34,7 +35,7 @@ from haltwise.providers.items import AssistantMessage, Message, ToolResult
 from haltwise.providers.phrases import PHRASES
 from haltwise.states.run_table import split
 
-_FILTER = "the input_filter"
+_OF_KEYS = (labels.KEYS, labels.USED, labels.UNUSED)
 
 
 def abandon(thread: Thread) -> list[Json]:
@@ -71,11 +72,11 @@ def unused_keys(thread: Thread) -> list[str]:
     records = () if thread.fork else thread.prompts[-1].read()  # A fork may have used any of them.
     for step in (each for each in records if isinstance(each, Step)):
         for label, keys in step.decided.items():
-            for holder, *_ in keys if label.startswith(("keys ", "used ", "unused ")) else ():
-                if label.startswith("unused "):
+            for holder, *_ in keys if label.startswith(_OF_KEYS) else ():
+                if label.startswith(labels.UNUSED):
                     is_used.pop(holder, None)
                 elif not is_used.get(holder):
-                    is_used[holder] = label.startswith("used ")
+                    is_used[holder] = label.startswith(labels.USED)
     return [holder for holder, used in is_used.items() if not used]
 
 
@@ -168,7 +169,7 @@ def _carry(
             if is_filtering and split(move.source)[1] == "guardrail_in":
                 filtered.add(agent if kind == "swarm" else "")
             if split(move.to)[1] == "handoff":
-                is_filtering = any(label.startswith(_FILTER) for label in record.decided)
+                is_filtering = any(label.startswith(labels.FILTER) for label in record.decided)
             elif split(move.source)[1] != "handoff" or move.event == "failed":
                 is_filtering = False
     results = [each for each in items if isinstance(each, ToolResultItem) and each.agent in active]

@@ -8,16 +8,13 @@ from dataclasses import replace
 from haltwise.engine.content import digest
 from haltwise.engine.doubts import Doubt, without
 from haltwise.engine.effects import Cut, Raised, Suspended
+from haltwise.engine.journal import labels
+from haltwise.engine.journal.carry import Path
 from haltwise.engine.journal.records import Begin, Record, Step, Summary
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
 from haltwise.states.errors import CheckpointError
 from haltwise.states.run_table import split
-
-Path = tuple[str, ...]
-UNWRITTEN = "doubted call"
-"""The decision that has the name and arguments of a call which no reply of its prompt holds:
-one in doubt from an earlier prompt, or one that its approver corrected."""
 
 
 class Calls:
@@ -91,7 +88,7 @@ class Calls:
             self._replies[self.requests[step.id]] = outcome.calls
             self.arguments |= {(c.name, digest(c.arguments)): c.arguments for c in outcome.calls}
         for label, said in step.decided.items():
-            if label.startswith(UNWRITTEN):
+            if label.startswith(labels.UNWRITTEN):
                 self.arguments[said[0], digest(said[1])] = said[1]
         if step.kind == "step" and (call := self.open.pop(step.id, None)):
             self.waiting.pop(call.key, None)

@@ -91,6 +91,17 @@ class Carry:
 FRESH = Carry()
 
 
+def placed_at(note: Json, path: Path) -> Json:
+    """The part of a `placed` note that is about the root, or about one node."""
+    nodes = (each for at, each in note.get("nodes", ()) if tuple(at) == path)
+    return next(nodes, {}) if path else note
+
+
+def former_paths(note: Json) -> dict[Path, Path]:
+    """Where each node was that a `placed` note has under another path."""
+    return {tuple(at): tuple(each["was"]) for at, each in note.get("nodes", ()) if "was" in each}
+
+
 def dump_changes(pack: Packer, before: Carry, after: Carry) -> Json:
     made: Json = {"agent": after.agent, "states": dict(after.states), "dialogues": {}}
     for name, past in after.dialogues.items():

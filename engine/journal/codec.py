@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from haltwise.budgets.errors import RunError, UsageError, scrubbed
 from haltwise.budgets.usage import TokenUsage
 from haltwise.engine.content import content_items
-from haltwise.engine.json_form import JsonForm, NoJsonForm, Place, filled, located
+from haltwise.engine.json_form import JsonForm, JsonPath, NoJsonForm, filled, located
 from haltwise.engine.resolver import RANKS
 from haltwise.providers.items import (
     AssistantMessage,
@@ -118,7 +118,7 @@ def dump_value(value: Any, kind: Any, exact: bool) -> Json:
     return record
 
 
-def _would_change(part: Any, place: Place) -> str:
+def _would_change(part: Any, place: JsonPath) -> str:
     way_out = 'convert it to lists and dicts, as tolist(), to_dict("records") or dict(row) do'
     if isinstance(part, dict | BaseModel) or is_dataclass(part):
         way_out = "annotate the return type, down to each key and field, or use JSON values"
@@ -144,8 +144,8 @@ def _dump_typed(value: Any, kind: Any, exact: bool) -> Json | None:
 
 
 def _change(
-    loaded: Any, value: Any, place: Place = (), strict: bool = False
-) -> tuple[Any, Place] | None:
+    loaded: Any, value: Any, place: JsonPath = (), strict: bool = False
+) -> tuple[Any, JsonPath] | None:
     """The first part of `value` that `loaded` does not equal, and its place.
 
     Here NaN equals NaN, and no list equals an array. If `strict`, an enum equals only itself.

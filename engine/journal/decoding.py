@@ -18,7 +18,7 @@ _CHARGES = ("begin", "charge", "ahead")
 _Count = Annotated[int, Field(ge=0, le=2**63, strict=True)]
 
 
-class _Reply(TypedDict):
+class _ReplyShape(TypedDict):
     """The shape of a stored reply."""
 
     assistant: str
@@ -26,7 +26,7 @@ class _Reply(TypedDict):
     native: NotRequired[tuple[str, Any]]
 
 
-class _Interrupt(TypedDict):
+class _InterruptShape(TypedDict):
     """The shape of a stored interrupt."""
 
     id: str
@@ -39,7 +39,7 @@ class _Interrupt(TypedDict):
     by_user: NotRequired[bool]
 
 
-class _Doubt(TypedDict):
+class _DoubtShape(TypedDict):
     """The shape of a stored doubt."""
 
     key: str
@@ -66,11 +66,11 @@ class _Envelope(TypedDict, total=False):
     by: StrictInt | tuple[list[str], str]
     max_turns: _Count | None
     keep: _Count
-    reply: _Reply
+    reply: _ReplyShape
     prompt: dict[str, Any] | list[Any]
-    interrupts: list[_Interrupt]
-    suspended: list[_Interrupt]
-    doubts: list[_Doubt]
+    interrupts: list[_InterruptShape]
+    suspended: list[_InterruptShape]
+    doubts: list[_DoubtShape]
     moves: list[Any]
     decided: _Decided
     failed: dict[str, str]

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from haltwise.engine.content import messages_of, readable
 from haltwise.engine.effects import Cut, Raised, Suspended
 from haltwise.engine.items import RunItem, ToolResultItem, items_of
-from haltwise.engine.journal.calls import Calls, Path
+from haltwise.engine.journal.calls import Calls
+from haltwise.engine.journal.carry import Path
 from haltwise.engine.journal.codec import Json, load_value
 from haltwise.engine.journal.outcomes import Value
 from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, Summary, reading
@@ -172,7 +173,7 @@ class Entries:
             self.by_key[f"{prompt.run_id}-history-{at}"] = entry
         # Version 0.1 noted less, so its items must tell the rest.
         results = list(_results(prompt.items if prompt.is_old else ()))
-        reader = _Prompt(self, prompt, Unmarked(records if prompt.is_old else (), results))
+        reader = _PromptReader(self, prompt, Unmarked(records if prompt.is_old else (), results))
         reader.read(records)
         reader.add_unrecorded(results)
 
@@ -238,7 +239,7 @@ class KeptEntries:
         return self
 
 
-class _Reply:
+class _CallsOfReply:
     """The calls that a model wrote at once, and the entries of those that have begun."""
 
     def __init__(self, calls: Sequence[ToolCall] = ()) -> None:
@@ -257,7 +258,7 @@ class _Reply:
         return [each for _, each in self.begun[at + 1 :]]
 
 
-class _Prompt:
+class _PromptReader:
     """The reading of one prompt's records into `entries`."""
 
     def __init__(self, entries: Entries, prompt: StoredPrompt, unmarked: Unmarked) -> None:
@@ -268,7 +269,7 @@ class _Prompt:
         self._repeats: set[str] = set()
         self._last: dict[tuple[Path, str], Entry] = {}
         self._values: dict[str, Json | None] = {}
-        self._replies: defaultdict[Path, _Reply] = defaultdict(_Reply)
+        self._replies: defaultdict[Path, _CallsOfReply] = defaultdict(_CallsOfReply)
         self._private: list[str] = []
         self._made: list[Entry] = []
 
@@ -330,7 +331,7 @@ class _Prompt:
         if step.private:
             self._private.append(step.id.removesuffix("0"))
         if isinstance(outcome, LLMResponse):
-            self._replies[self._calls.requests.get(step.id, ())] = _Reply(outcome.calls)
+            self._replies[self._calls.requests.get(step.id, ())] = _CallsOfReply(outcome.calls)
         elif isinstance(outcome, Value):
             self._values[step.id] = outcome.data
         if step.kind == "step" and step.id in self._open:

@@ -49,7 +49,9 @@ class NoVerdict:
     """A guardrail returned something else."""
 
 
-Stored = Cut | Suspended | Raised | LLMResponse | Verdict | NoVerdict | Decision | Value | None
+StoredOutcome = (
+    Cut | Suspended | Raised | LLMResponse | Verdict | NoVerdict | Decision | Value | None
+)
 """An outcome as far as it can be read with no definition. None if there is none, or it is withheld.
 
 An `Answer` holds a `Value`.
@@ -114,7 +116,7 @@ def withhold(record: Json) -> None:
         record.update(raised={**record["raised"], "message": ""}, withheld=True)
 
 
-def read_outcome(data: Json) -> Stored:
+def read_outcome(data: Json) -> StoredOutcome:
     if "value" in data or "item" in data or "items" in data:
         return Value(data)
     if "reply" in data:
@@ -142,7 +144,7 @@ def read_outcome(data: Json) -> Stored:
     return None
 
 
-def outcome_of(effect: Effect, stored: Stored, withheld: bool = False) -> Outcome:
+def outcome_of(effect: Effect, stored: StoredOutcome, withheld: bool = False) -> Outcome:
     """A stored outcome as `effect` takes it. One of the wrong kind raises, as damage does."""
     if isinstance(stored, (Cut, Suspended, Raised)):
         return stored

@@ -23,7 +23,7 @@ from haltwise.engine.effects import Suspended
 from haltwise.engine.events import ToolDeniedEvent, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json, load_error, load_value
-from haltwise.engine.journal.outcomes import NoVerdict, Stored, load_interrupt, read_outcome
+from haltwise.engine.journal.outcomes import NoVerdict, StoredOutcome, load_interrupt, read_outcome
 from haltwise.providers.items import Message
 from haltwise.states.errors import CheckpointError
 from haltwise.states.guardrail import Verdict
@@ -133,7 +133,7 @@ class Step:
     kind: Literal["start", "step", "stop"]
     id: str
     at: float
-    outcome: Stored
+    outcome: StoredOutcome
     moves: list[StoredMove]
     decided: Mapping[str, Any]
     failed: Mapping[str, str]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from haltwise.engine.effects import Cut, Raised
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.outcomes import Value
 from haltwise.engine.journal.records import (
@@ -75,7 +76,8 @@ def _failures(records: Sequence[Record]) -> list[int]:
     for at, step in enumerate(records):
         if isinstance(step, Step) and step.kind == "step" and step.id in requests:
             ended = step.outcome
-            failed = isinstance(ended, Raised) or ended is Cut.TIMED_OUT or "lost" in step.decided
+            is_lost = labels.LOST in step.decided
+            failed = isinstance(ended, Raised) or ended is Cut.TIMED_OUT or is_lost
             failed |= isinstance(ended, LLMResponse) and ended.stop in ("length", "refusal")
             own = {move.event for move in step.moves if move.path == requests[step.id]}
             if failed and "retry" not in own:

@@ -6,10 +6,10 @@ only a prompt that is being resumed is ever replayed.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from haltwise.budgets.config import Account, BudgetConfig
 from haltwise.budgets.usage import LedgerEntry
@@ -18,8 +18,8 @@ from haltwise.engine.events import Status, TransitionEvent
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import RunItem, messages_among
 from haltwise.engine.journal.calls import Calls
-from haltwise.engine.journal.carry import FRESH, Carry, load_changes
-from haltwise.engine.journal.codec import Json, load_error
+from haltwise.engine.journal.carry import FRESH, Carry, Path, load_changes
+from haltwise.engine.journal.codec import Json, load_error, load_value
 from haltwise.engine.journal.decoding import decode
 from haltwise.engine.journal.entries import Entries, Entry, KeptEntries
 from haltwise.engine.journal.outcomes import load_interrupt
@@ -43,6 +43,15 @@ ENDED = ("completed", "failed", "cancelled")
 FORK_LOG = "haltwise-forks:"
 """What the id of the log that a thread shares with its forks begins with."""
 _MONEY = ("cost_budget", "cost")
+
+
+class StoredReply(NamedTuple):
+    """A user's message that decided a pause, with how many records and items came before it."""
+
+    messages: Sequence[Message]
+    prompt_id: str | None
+    records: int
+    items: int
 
 
 @dataclass(slots=True)
@@ -93,6 +102,31 @@ class StoredPrompt(Standing):
         return placed
 
     @property
+    def carried_nodes(self) -> set[Path]:
+        """The paths of the nodes whose conversations its summaries keep."""
+        return {tuple(at) for each in self.carrying for at, _ in each.get("nodes", ())}
+
+    @property
+    def seconds(self) -> float:
+        """How long it has been running, less its pauses."""
+        return max(each.get("at", 0) for each in self.records)  # type: ignore[no-any-return]
+
+    @property
+    def given(self) -> Any:
+        """Its input, which it has from before its first summary. None if that was kept out."""
+        stored = self.records[0].get("prompt")
+        return load_value(stored, Any) if stored else None
+
+    def replies(self) -> Iterator[StoredReply]:
+        items = 0
+        for number, record in enumerate(() if self.is_blocked else self.records):
+            if record["t"] == "summary":
+                kept, added = record["items"]
+                items = kept + len(added)
+            elif messages := reply_in(record):
+                yield StoredReply(messages, record.get("prompt_id"), number, items)
+
+    @property
     def limits(self) -> dict[str, Any]:
         """`max_turns` and the budgets that the prompt began with."""
         with reading():
@@ -110,8 +144,7 @@ class StoredPrompt(Standing):
     @property
     def sent(self) -> list[Sequence[Message]]:
         """The user's messages: those of the prompt, and then each reply at a pause."""
-        replies = () if self.is_blocked else filter(None, map(reply_in, self.records))
-        return [messages_among(self.prompt), *replies]
+        return [messages_among(self.prompt), *(each.messages for each in self.replies())]
 
     @property
     def is_blocked(self) -> bool:

@@ -14,15 +14,15 @@ from haltwise.engine.content import digest
 from haltwise.engine.effects import Cut
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import ToolResultItem
+from haltwise.engine.journal.carry import Path
 from haltwise.engine.journal.records import Begin, Record, Step, Summary
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
 
-Path = tuple[str, ...]
 _NEVER_BEGAN = ("invalid", "unavailable", "not_run", "denied")
 
 
-class _Reply:
+class _FollowedReply:
     """One reply, and what the records after it say.
 
     Attributes:
@@ -59,7 +59,7 @@ class Unmarked:
             for name in dict.fromkeys(call.name for call, _ in reply.calls):
                 self._match(reply, name)
 
-    def _match(self, reply: _Reply, name: str) -> None:
+    def _match(self, reply: _FollowedReply, name: str) -> None:
         calls = [each for each in reply.calls if each[0].name == name]
         waiting: dict[str | None, tuple[ToolCall, str | None]] = {}
         for asked in reply.asked.values():
@@ -88,7 +88,7 @@ class Unmarked:
             self.others += ((reply.path, call) for call, _ in calls)
 
 
-def _replies(records: Sequence[Record], results: Sequence[ToolResultItem]) -> list[_Reply]:
+def _replies(records: Sequence[Record], results: Sequence[ToolResultItem]) -> list[_FollowedReply]:
     statuses = defaultdict[tuple[str, str], deque[str]](deque)
     for item in results:
         statuses[item.name, item.call.arguments].append(item.status)
@@ -99,8 +99,8 @@ def _replies(records: Sequence[Record], results: Sequence[ToolResultItem]) -> li
             if (status := known.popleft() if known else None) not in _NEVER_BEGAN:
                 yield call, status
 
-    found: list[_Reply] = []
-    latest: dict[Path, _Reply] = {}
+    found: list[_FollowedReply] = []
+    latest: dict[Path, _FollowedReply] = {}
     paths: dict[str, Path] = {}
     for record in records:
         if isinstance(record, Summary):
@@ -115,7 +115,7 @@ def _replies(records: Sequence[Record], results: Sequence[ToolResultItem]) -> li
         elif isinstance(record, Step):
             path, outcome = paths.get(record.asked or record.id, ()), record.outcome
             if isinstance(outcome, LLMResponse):
-                latest[path] = _Reply(path, list(may_have_begun(outcome.calls)))
+                latest[path] = _FollowedReply(path, list(may_have_begun(outcome.calls)))
                 found.append(latest[path])
             elif isinstance(outcome, Approve | Cut) and path in latest:
                 latest[path].news.append(record)

@@ -158,6 +158,10 @@ class Journal:
     def charged(self, effect_id: str, charge: Charge) -> None:
         self.records.append(dump_charge("charge", effect_id, charge, self._shared))
 
+    @property
+    def is_summarised(self) -> bool:
+        return bool(self.records[-1]["t"] == "summary")
+
     def summarised(self, summary: Json) -> None:
         self.records.append(summary)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from haltwise.engine.journal.entries import Entry
 from haltwise.engine.policy.claims import Claimed
 from haltwise.engine.policy.needs import Needs, Sources
-from haltwise.engine.policy.record import Inboxes, Record
+from haltwise.engine.policy.record import CallRecord, Inboxes
 from haltwise.engine.policy.words import Typed
 from haltwise.states.policy.catalog import Catalog
 from haltwise.states.tool import Tool
@@ -36,7 +36,7 @@ class _Indexes:
     _revision: int
     """That of the record when the sources were last read from its start."""
 
-    def __init__(self, record: Record, catalog: Catalog, owner: str) -> None:
+    def __init__(self, record: CallRecord, catalog: Catalog, owner: str) -> None:
         self._catalog, self._owner = catalog, owner
         self._inboxes = Inboxes(record)
         self._claimed: dict[Tool, Claimed] = {}
@@ -44,7 +44,7 @@ class _Indexes:
         self._forget_sources()
 
     @classmethod
-    def of(cls, record: Record, catalog: Catalog, owner: str) -> _Indexes:
+    def of(cls, record: CallRecord, catalog: Catalog, owner: str) -> _Indexes:
         if owner:  # No later run is this owner's.
             return cls(record, catalog, owner)
         kept, target = record.read().kept.indexes, catalog.targets[0]
@@ -58,7 +58,7 @@ class _Indexes:
         by_targets[catalog.targets] = found
         return found
 
-    def _follow(self, record: Record) -> None:
+    def _follow(self, record: CallRecord) -> None:
         """Take out all that the last run put in, and go on from what the journal has of it."""
         last = self._inboxes.record
         if last is record:
@@ -111,7 +111,7 @@ class Enforcer:
         owner: Whose calls it may learn from. Claims are everyone's.
     """
 
-    def __init__(self, record: Record, catalog: Catalog, root: Any, owner: str) -> None:
+    def __init__(self, record: CallRecord, catalog: Catalog, root: Any, owner: str) -> None:
         self._indexes = _Indexes.of(record, catalog, owner)
         self._typed = None if owner else Typed(record, root)
 

@@ -53,7 +53,7 @@ class _Case:
         self.known: dict[FromContext, set[Any]] = {}
 
 
-class _Calls:
+class _CallSource:
     """A source that is made of earlier calls, as one agent's tool reads it.
 
     Attributes:
@@ -63,7 +63,7 @@ class _Calls:
     def __init__(self, source: FromCalls, sources: Sources, agent: Any) -> None:
         self.source, self.index = source, sources.given(source, agent)
         self.tool = sources.catalog.family(source.tool, agent).calls
-        self._filters = [_Options(inner, sources, agent) for _, inner in source.filters]
+        self._filters = [_Alternatives(inner, sources, agent) for _, inner in source.filters]
 
     def gives(self, value: Any, case: _Case) -> bool:
         for found in reversed(self.index.records(form(value), case.site)):
@@ -81,12 +81,14 @@ class _Calls:
         return True
 
 
-class _Options:
+class _Alternatives:
     """The alternatives of one source."""
 
     def __init__(self, source: Source, sources: Sources, agent: Any) -> None:
         every = source.alternatives
-        self.calls = [_Calls(each, sources, agent) for each in every if isinstance(each, FromCalls)]
+        self.calls = [
+            _CallSource(each, sources, agent) for each in every if isinstance(each, FromCalls)
+        ]
         self._contexts = [each for each in every if isinstance(each, FromContext)]
         self._anything, self._none, self._user = ANYTHING in every, NOTHING in every, USER in every
         self.has_free = any(each is not HUMAN and not isinstance(each, FromCalls) for each in every)
@@ -115,7 +117,7 @@ class Needs:
     """The needs of one agent's tool."""
 
     def __init__(self, needs: Sequence[Need], sources: Sources, agent: Any) -> None:
-        self._options = [(need, _Options(need.source, sources, agent)) for need in needs]
+        self._options = [(need, _Alternatives(need.source, sources, agent)) for need in needs]
         tied = {
             at
             for (a, (_, one)), (b, (_, other)) in combinations(enumerate(self._options), 2)
@@ -159,10 +161,10 @@ class Needs:
 
 # Different fields of one tool's calls must come from one record.
 
-_Tied = Sequence[tuple[Need, _Options]]
+_Tied = Sequence[tuple[Need, _Alternatives]]
 
 
-def _read_one_record(one: _Options, other: _Options) -> bool:
+def _read_one_record(one: _Alternatives, other: _Alternatives) -> bool:
     pairs = product(one.calls, other.calls)
     return any(a.tool == b.tool and a.source.part != b.source.part for a, b in pairs)
 
@@ -194,8 +196,8 @@ def _met_together(tied: _Tied, arguments: Mapping[str, Any], case: _Case) -> boo
     return True
 
 
-def _agree(chosen: Sequence[tuple[_Calls, Any]], case: _Case) -> bool:
-    tools: dict[object, dict[object, list[tuple[_Calls, Any]]]] = {}
+def _agree(chosen: Sequence[tuple[_CallSource, Any]], case: _Case) -> bool:
+    tools: dict[object, dict[object, list[tuple[_CallSource, Any]]]] = {}
     for each in chosen:
         tools.setdefault(each[0].tool, {}).setdefault(each[0].source.part, []).append(each)
     # Of two arguments that are the same field, as two accounts are, either will do.
@@ -205,7 +207,7 @@ def _agree(chosen: Sequence[tuple[_Calls, Any]], case: _Case) -> bool:
     )
 
 
-def _in_one_record(wanted: Sequence[tuple[_Calls, Any]], case: _Case) -> bool:
+def _in_one_record(wanted: Sequence[tuple[_CallSource, Any]], case: _Case) -> bool:
     rarest, fewest = wanted[0][0], None
     for calls, value in wanted:
         records = calls.index.records(value, case.site)

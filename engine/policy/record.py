@@ -33,7 +33,7 @@ class Earlier(NamedTuple):
     own: list[Entry]
 
 
-class Record:
+class CallRecord:
     """The calls of tools and nodes in one tree of runs and its thread, in the order of dispatch.
 
     Args:
@@ -114,7 +114,7 @@ class Record:
 class Inboxes:
     """The entries that each index has yet to take, in order. They last from prompt to prompt."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: CallRecord) -> None:
         self.record, self._added = record, 0
         self._open: list[tuple[frozenset[str] | None, list[Entry]]] = []
         self._by_name: dict[str, list[list[Entry]]] = {}
@@ -135,7 +135,7 @@ class Inboxes:
         self._deliver(added[self._added :])
         self._added = len(added)
 
-    def follow(self, record: Record) -> None:
+    def follow(self, record: CallRecord) -> None:
         """Go on to a later run's record, which has the journal's entries for this run's calls."""
         for _, inbox in self._open:
             while inbox and not inbox[-1].kept_in:

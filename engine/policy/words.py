@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import cache, cached_property
 from typing import Any
 
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.providers.items import Message, UserMessage
 from haltwise.states.guardrail import Prompt
 from haltwise.states.policy.values import as_spelled
@@ -77,7 +77,7 @@ class Words:
 class Typed:
     """The text that the user has typed, for the run `root` and in its thread's earlier prompts."""
 
-    def __init__(self, record: Record, root: Any) -> None:
+    def __init__(self, record: CallRecord, root: Any) -> None:
         self._record, self._root, self._own = record, root, Words()
 
     def holds(self, value: Any) -> bool:

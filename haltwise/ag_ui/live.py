@@ -23,8 +23,7 @@ from haltwise.engine.events import (
     TransitionEvent,
 )
 from haltwise.engine.items import MessageItem, ToolCallItem, ToolResultItem
-from haltwise.states.graph import Graph
-from haltwise.states.nodes import Fan, Map
+from haltwise.states.contents import node_in
 from haltwise.states.swarm import Swarm
 
 
@@ -153,15 +152,8 @@ class Live:
 def _is_in_chat(part: object, path: tuple[str, ...]) -> bool:
     """Nodes and members speak in the chat. Judges, and agents that code runs, do not."""
     for label in path[1:]:
-        match part:
-            case Graph() if label in part.steps:
-                part = part.steps[label].target
-            case Map():
-                part = part.node.target
-            case Fan() if label in part.nodes:
-                part = part.nodes[label].target
-            case Swarm():
-                part = None
-            case _:
-                return False
+        node = node_in(part, label)
+        if not (node or isinstance(part, Swarm)):
+            return False
+        part = node and node.target
     return True

@@ -23,8 +23,7 @@ from haltwise.engine.items import (
     ToolResultItem,
     messages_among,
 )
-from haltwise.engine.journal.codec import Json, load_value
-from haltwise.engine.journal.records import reply_in
+from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.thread import StoredPrompt, Thread
 from haltwise.providers.items import Image, Message, Part, Text, ToolCall, UserMessage
 from haltwise.states.agent import Agent
@@ -55,7 +54,7 @@ class View:
     ) -> None:
         self.target, self._show_result = target, show_result
         self.shows_replies = isinstance(target, Agent) or all(
-            isinstance(each, Agent) for each in target.reach if each.guards.output
+            isinstance(each, Agent) for each in target.reach if each.guardrails.output
         )
         self.pasts = WeakKeyDictionary[Thread, _Past]()
 
@@ -238,21 +237,16 @@ def _part(part: Part) -> ui.ContentPart:
 
 
 def _asked(prompt: StoredPrompt) -> Sequence[Message]:
-    given = prompt.records[0].get("prompt")
-    if not prompt.prompt and prompt.status == "interrupted" and prompt.prompt_id and given:
-        return messages_of(load_value(given, Any))  # It has no summary yet.
+    has_no_summary = not prompt.prompt and prompt.status == "interrupted"
+    if has_no_summary and prompt.prompt_id and (given := prompt.given) is not None:
+        return messages_of(given)
     return messages_among(prompt.prompt)
 
 
 def _replies(name: str, prompt: StoredPrompt) -> Iterator[tuple[int, str, Sequence[Message]]]:
     """The messages that decided its pauses: how many items came before each, and its id."""
-    items = 0
-    for number, record in enumerate(prompt.records):
-        if record["t"] == "summary":
-            kept, added = record["items"]
-            items = kept + len(added)
-        elif not prompt.is_blocked and (messages := reply_in(record)):
-            yield items, record.get("prompt_id", f"{name}:user:{number}"), messages
+    for reply in prompt.replies():
+        yield reply.items, reply.prompt_id or f"{name}:user:{reply.records}", reply.messages
 
 
 def _ends_with(messages: Sequence[ui.Message], output: Any) -> bool:

@@ -9,10 +9,11 @@ from haltwise.engine.core.conversations import require_fits
 from haltwise.engine.core.step import Core
 from haltwise.engine.deploy.placing import place_thread, require_claims
 from haltwise.engine.forks import ForkLog
+from haltwise.engine.journal.carry import former_paths
 from haltwise.engine.journal.records import reading
 from haltwise.engine.journal.thread import ENDED, Thread
 from haltwise.engine.options import Options
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.engine.run import Run
 from haltwise.states.definition import Definition
 from haltwise.states.errors import CheckpointError
@@ -62,7 +63,7 @@ def _owner(thread: Thread) -> str | None:
 async def _forecast(
     target: Definition, thread: Thread, thread_id: str, options: Options
 ) -> Forecast:
-    record = Record(thread)
+    record = CallRecord(thread)
     if thread.fork:  # The log adds the calls of the other forks to the record.
         core = Core("", None, True, thread.carry().doubts, {}, record)
         await ForkLog(options.store, thread_id, thread.fork, core).read()
@@ -83,6 +84,6 @@ async def _forecast(
                 moves.append(f"{label}: {old or 'no state'} -> {new or 'no state'}")
         if walk.held_by:
             moves.append(f"back to {(agent := walk.holder.label(walk.held_by))}")
-    renamed = ((each["was"], path) for path, each in note.get("nodes", ()) if "was" in each)
-    moves += (f"{'/'.join(was)} is now {'/'.join(path)}" for was, path in renamed)
+    renamed = former_paths(note).items()
+    moves += (f"{'/'.join(was)} is now {'/'.join(path)}" for path, was in renamed)
     return Forecast(thread_id, "moved" if moves else "stays", ", ".join(moves), states, agent)

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from haltwise.budgets import display
+from haltwise.budgets.display import Sum
 from haltwise.budgets.money import to_dollars
 from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.items import RunItem, call_identity, results_in
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.thread import StoredPrompt, load_budget
-from haltwise.report import wording
 from haltwise.report.trail import Visit
 from haltwise.states.diagram.sketch import StateKey
 
@@ -27,14 +27,14 @@ _COUNTED_IN_MOVES = {"max_steps": ("Node visits", "step"), "max_handoffs": ("Han
 
 def of_run(prompt: StoredPrompt, ledger: Iterable[LedgerEntry]) -> list[Json]:
     """One for each limit of the run, and for the usual measures even where they have none."""
-    root, total = prompt.outline["machines"][0], wording.Sum.of(ledger)
+    root, total = prompt.outline["machines"][0], Sum.of(ledger)
     limits = {name: limit for name, limit in prompt.limits.items() if limit is not None}
     for name, own in root.get("limits", {}).items():
         limits[name] = min(own, limits.get(name, own))
     # Only a pause or an ending records these counts.
     counted = prompt.status != "interrupted"
     turns, calls = (prompt.turns, prompt.tool_calls) if counted else (None, None)
-    took = max(record.get("at", 0) for record in prompt.records)
+    took = prompt.seconds
 
     meter = partial(_meter, limits)
     turn_limits = [name for name in ("max_turns", "turn_budget") if name in limits]
@@ -63,10 +63,10 @@ def of_accounts(
     ceilings: dict[str, list[str]] = defaultdict(list)
     for name, ceiling in dict.fromkeys(named):
         ceilings[name].append(ceiling)
-    sums = {name: wording.Sum() for name in ceilings}
+    sums = {name: Sum() for name in ceilings}
     for entry in ledger:
         for name in entry.accounts:
-            sums.setdefault(name, wording.Sum()).add(entry)
+            sums.setdefault(name, Sum()).add(entry)
     return [
         {
             "label": f"Account {name}",

@@ -11,6 +11,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
+from haltwise.budgets.display import Sum
 from haltwise.budgets.errors import UsageError
 from haltwise.budgets.escapes import visible
 from haltwise.engine.journal.codec import Json
@@ -63,7 +64,7 @@ def render(thread: Thread, thread_id: str) -> str:
 
 def _notes(thread: Thread, thread_id: str) -> Iterator[str]:
     if len(thread.prompts) > 1:
-        spent = wording.Sum.of(entry for prompt in thread.prompts for entry in prompt.ledger)
+        spent = Sum.of(entry for prompt in thread.prompts for entry in prompt.ledger)
         yield f"{len(thread.prompts):,} prompts, {spent}"
     if thread.fork:
         origin = thread.fork["holder"].partition("-")[2]

@@ -11,7 +11,7 @@ from haltwise.engine.effects import Cut, Raised, Suspended
 from haltwise.engine.events import ToolDeniedEvent
 from haltwise.engine.interrupts import Answer, Approve, Interrupt, Reject
 from haltwise.engine.items import ToolResultItem
-from haltwise.engine.journal.outcomes import NoVerdict, Stored, Value
+from haltwise.engine.journal.outcomes import NoVerdict, StoredOutcome, Value
 from haltwise.engine.journal.records import StoredMove
 from haltwise.engine.json_form import json_text
 from haltwise.providers.llm import LLMResponse
@@ -52,7 +52,7 @@ class Said(NamedTuple):
     parts: Parts = ()
 
 
-def of_request(outcome: Stored, agent: str, *, is_summary: bool) -> Said:
+def of_request(outcome: StoredOutcome, agent: str, *, is_summary: bool) -> Said:
     match outcome:
         case None:
             return Said("guard", f"{agent} replied")
@@ -72,7 +72,7 @@ def of_request(outcome: Stored, agent: str, *, is_summary: bool) -> Said:
     return of_code(outcome, f"The request of {agent}")
 
 
-def of_code(outcome: Stored, name: str) -> Said:
+def of_code(outcome: StoredOutcome, name: str) -> Said:
     """Of a tool, node, guardrail, hook or handler."""
     match outcome:
         case NoVerdict() | Verdict():
@@ -100,7 +100,7 @@ def of_verdict(verdict: Verdict | NoVerdict | None, who: str) -> Said:
     return Said(kind, f"{who} {did}", _reason(verdict.reason))
 
 
-def of_decision(decision: Stored, asked: Interrupt, *, in_chat: bool) -> Said:
+def of_decision(decision: StoredOutcome, asked: Interrupt, *, in_chat: bool) -> Said:
     """`in_chat` is whether a message from the user decided it."""
     name, in_doubt = subject(asked), asked.kind == "unknown"
     who = "The user's message" if in_chat else "A human"

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from haltwise.budgets.display import Sum
 from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.journal.codec import Json
-from haltwise.report import wording
 
 
 @dataclass(slots=True)
@@ -21,10 +21,10 @@ class _Spender:
         items: What each item spent, if it is a `Map`.
     """
 
-    total: wording.Sum = field(default_factory=wording.Sum)
+    total: Sum = field(default_factory=Sum)
     inner: defaultdict[str, _Spender] = field(default_factory=lambda: defaultdict(_Spender))
-    models: defaultdict[str, wording.Sum] = field(default_factory=lambda: defaultdict(wording.Sum))
-    items: defaultdict[str, wording.Sum] = field(default_factory=lambda: defaultdict(wording.Sum))
+    models: defaultdict[str, Sum] = field(default_factory=lambda: defaultdict(Sum))
+    items: defaultdict[str, Sum] = field(default_factory=lambda: defaultdict(Sum))
 
 
 def rows(ledger: Iterable[LedgerEntry]) -> list[Json]:
@@ -52,7 +52,7 @@ def _tree(name: str, spender: _Spender) -> Json:
     return row | {"rows": inner, "items": [_row(*each) for each in spender.items.items()]}
 
 
-def _row(name: str, spent: wording.Sum) -> Json:
+def _row(name: str, spent: Sum) -> Json:
     """`figures` are what `cells` sort by."""
     return {
         "name": name,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 
 from haltwise.budgets import display
+from haltwise.budgets.display import Sum
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.records import StoredMove
@@ -28,7 +29,7 @@ class Steps:
     def __init__(self, trail: Trail, calls: CallIndex, screen: Screen) -> None:
         self.trail, self._calls, self._screen = trail, calls, screen
         self.all: list[Json] = []
-        self.at, self.spent, self.marks = 0.0, wording.Sum(), Marks()
+        self.at, self.spent, self.marks = 0.0, Sum(), Marks()
         self._of_record: dict[str, int] = {}
 
     def add(self, words: Said, about: Json | None = None, *, record: str = "") -> int:

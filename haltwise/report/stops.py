@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from haltwise.engine.effects import Cut, Raised
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.records import Begin, Step, StoredMove
 from haltwise.report.said import Said
 from haltwise.report.steps import Steps
@@ -85,6 +86,8 @@ class Stops:
 
 def has_a_cause(step: Step) -> bool:
     """Whether a budget refused something in this step, or a function such as a `when` raised."""
-    labels = {label.partition("#")[0] for label in step.decided}
-    no_room = any(k.startswith("quote") and v[0] == 0 for k, v in step.decided.items())
-    return no_room or bool(step.failed or labels & {"limit", "repeats", "overbilled"})
+    decided = {label.partition("#")[0] for label in step.decided}
+    no_room = any(k.startswith(labels.QUOTE) and v[0] == 0 for k, v in step.decided.items())
+    return no_room or bool(
+        step.failed or decided & {labels.LIMIT, labels.REPEATS, labels.OVERBILLED}
+    )

@@ -13,6 +13,7 @@ from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.effects import Raised
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import MessageItem, RunItem, results_in
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.outcomes import Value
 from haltwise.engine.journal.records import (
@@ -271,8 +272,8 @@ def _summarisers(records: Sequence[Record]) -> Iterator[tuple[str, str]]:
     """The path of each agent that had a summary made, and the name of the one that made it."""
     for step in (each for each in records if isinstance(each, Step)):
         for label, need in step.decided.items():
-            if label.startswith("prepare ") and need[0] == "summary":
-                yield re.sub(r"^prepare |#\d+$", "", label), need[1]
+            if label.startswith(labels.PREPARE) and need[0] == "summary":
+                yield re.sub(r"#\d+$", "", label.removeprefix(labels.PREPARE)), need[1]
 
 
 def _name(begun: Begin) -> str:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+from haltwise.budgets.display import Sum
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.records import StoredMove
-from haltwise.report.wording import Sum
 from haltwise.states.diagram.figure import Figure
 from haltwise.states.diagram.sketch import EdgeKey, Site, StateKey, team
 from haltwise.states.run_table import place, split

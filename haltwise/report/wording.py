@@ -1,16 +1,11 @@
-"""Values and sums as the report words them."""
+"""Values as the report words them."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from haltwise.budgets.display import dollars
-from haltwise.budgets.money import to_atto, to_dollars
-from haltwise.budgets.usage import LedgerEntry
 from haltwise.engine.content import content_items
 from haltwise.providers.items import (
     AssistantMessage,
@@ -22,52 +17,6 @@ from haltwise.providers.items import (
 
 _STRING = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:\s*)?|,\s*')
 _LINE = 160
-
-
-@dataclass(slots=True)
-class Sum:
-    """A total of turns and requests. `atto` counts those whose price is known."""
-
-    turns: int = 0
-    requests: int = 0
-    tokens: int = 0
-    atto: int = 0
-    unpriced: int = 0
-    estimated: bool = False
-
-    @classmethod
-    def of(cls, entries: Iterable[LedgerEntry]) -> Sum:
-        total = cls()
-        for entry in entries:
-            total.add(entry)
-        return total
-
-    def add_turn(self) -> None:
-        self.turns += 1
-
-    def add(self, entry: LedgerEntry) -> None:
-        self.requests += 1
-        self.tokens += entry.total_tokens
-        self.atto += to_atto(entry.cost or 0)
-        self.unpriced += entry.cost is None
-        self.estimated |= entry.estimated
-
-    @property
-    def cost(self) -> str:
-        known = dollars(to_dollars(self.atto), cents=True)
-        if not self.unpriced:
-            return self._about(known)
-        return f"at least {known}" if self.atto else "no known price"
-
-    @property
-    def used(self) -> str:
-        return self._about(f"{self.tokens:,}")
-
-    def _about(self, figure: str) -> str:
-        return f"about {figure}" if self.estimated else figure
-
-    def __str__(self) -> str:
-        return f"{self.used} tokens, {self.cost}"
 
 
 def line(text: str) -> str:

@@ -303,7 +303,7 @@ def _with_options(tool: Tool, **settings: Any) -> Tool:
     for key in settings.keys() & ("needs", "max_total"):
         settings[key] = {**(getattr(tool, key) or {}), **settings[key]}
     for side in ("input", "output"):
-        key, own = f"{side}_guardrails", getattr(tool.guards, side)
+        key, own = f"{side}_guardrails", getattr(tool.guardrails, side)
         listed = settings.get(key, ())
         settings[key] = [*(g for g in own if all(g.fn != each.fn for each in listed)), *listed]
     return replace(tool, parameters=tool.shape, **settings)  # They may not come from its function.

@@ -117,7 +117,7 @@ class Attempt(Parent):
         if isinstance(outcome, Raised) and id(outcome.error) in self._errors:
             return pack({"rises": self._errors[id(outcome.error)], **notes})
         try:
-            guarded = isinstance(effect, RunTool) and effect.tool.guards.output
+            guarded = isinstance(effect, RunTool) and effect.tool.guardrails.output
             if guarded and isinstance(outcome, Returned):  # Guardrails must see it unchanged.
                 dump_value(outcome.value, effect.returns, True)
             raw = pack({**record_of(effect, outcome), **notes})

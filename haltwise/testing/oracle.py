@@ -167,7 +167,7 @@ class Oracle:
                 if isinstance(tool, AgentTool) and not watch.use(("unknown", name)):
                     watch.start_tool(name)
             case events.ToolEndEvent(tool=name, status="ok"):
-                for rail in watch.agent.plan.tools[name].guards.output:
+                for rail in watch.agent.plan.tools[name].guardrails.output:
                     if not watch.use(rail.name):
                         raise Broken(GUARDRAILS, f"The result of {name} did not pass {rail.name}.")
             case events.ToolEndEvent():
@@ -345,7 +345,7 @@ class Oracle:
         elif isinstance(outcome, Returned):
             self._succeeded(watch, effect)
         elif isinstance(outcome, Raised) and repr(outcome.error) == repr(RuntimeError(mark)):
-            may_wait = tool and (tool.guards.input or tool.requires_approval or tool.policy)
+            may_wait = tool and (tool.guardrails.input or tool.requires_approval or tool.policy)
             began = None if self._repeated or may_wait else self._began[effect.id]
             self._faults.of_code(watch, effect, mark, began)
 

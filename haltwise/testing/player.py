@@ -240,7 +240,7 @@ class Player(Driver):
         tool = next((effect for effect in mine if effect.name == step.name), None)
         last: Effect | None = tool
         # Output guardrails see a result, and the hint of a ToolRetry too.
-        if step.value != "failed" and (tool is None or tool.tool.guards.output):
+        if step.value != "failed" and (tool is None or tool.tool.guardrails.output):
             if tool:
                 self._end(tool, outcome)
             last, outcome = self._find(step, RunGuardrail), _VERDICTS.get(step.value, _ALLOW)

@@ -323,7 +323,7 @@ def _parts(target: Definition) -> Iterator[tuple[str, Any]]:
 
 def _guardrails(owner: Definition) -> list[Guardrail]:
     tools = owner.plan.tools.values() if isinstance(owner, Agent) else ()
-    sides = [owner.guards, *(tool.guards for tool in tools)]
+    sides = [owner.guardrails, *(tool.guardrails for tool in tools)]
     return [rail for each in sides for rail in (*each.input, *each.output)]
 
 

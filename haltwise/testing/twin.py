@@ -205,7 +205,7 @@ class _Twins:
         shape: dict[str, Any] = {"states": states, "table": list(rows.values())}
         if not real.states:
             shape = {"tools": states[0].tools, "handoffs": states[0].handoffs}
-        shape["output_guardrails"] = [answer] if real.guards.output else []
+        shape["output_guardrails"] = [answer] if real.guardrails.output else []
         concurrent = real.max_concurrent_tools
         return Agent(real.name, input_guardrails=[entry], max_concurrent_tools=concurrent, **shape)
 
@@ -225,13 +225,13 @@ class _Twins:
         needs = real.policy.needs if real.policy else ()
         may_ask = real.approval or any(HUMAN in each.source.alternatives for each in needs)
         asks = _asks if may_ask else real.requires_approval
-        admits = self._guardrail(admission, real.guards.input)
-        checks = self._guardrail(_result, real.guards.output)
+        admits = self._guardrail(admission, real.guardrails.input)
+        checks = self._guardrail(_result, real.guardrails.output)
         options: dict[str, Any] = {
             **{name: getattr(real, name) for name in ToolOptions.__optional_keys__ - _DROPPED},
             "requires_approval": real.requires_approval is True or asks,
-            "input_guardrails": [admits] if real.policy or real.guards.input else [],
-            "output_guardrails": [checks] if real.guards.output else [],
+            "input_guardrails": [admits] if real.policy or real.guardrails.input else [],
+            "output_guardrails": [checks] if real.guardrails.output else [],
             "idempotent": True,
         }
         if not isinstance(real, AgentTool):

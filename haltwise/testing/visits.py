@@ -6,8 +6,8 @@ from typing import Any
 
 from haltwise.engine.events import MachineStartEvent
 from haltwise.states.agent import Agent
+from haltwise.states.contents import node_in
 from haltwise.states.graph import Graph
-from haltwise.states.nodes import Map
 from haltwise.states.swarm import Swarm
 from haltwise.testing.subject import Subject
 from haltwise.testing.watch import Coverage, Watch
@@ -36,9 +36,8 @@ class Visits(dict[tuple[str, ...], Watch]):
         if isinstance(host.part, Graph):
             self._coverage.reach(host, name)
             host.spend("steps", 1, alone=True)
-            node = host.part.steps[name]
-        else:
-            node = host.part.node if isinstance(host.part, Map) else host.part.nodes[name]
+        node = node_in(host.part, name)
+        assert node
         watch = self._add((*host.path, name), host, node.target, remembers=node.remember)
         watch.limit(now, node.max_turns, node.budget, node.timeout)
 

@@ -200,7 +200,7 @@ class Watch:
     def guardrails(self, side: str) -> Iterator[Guardrail]:
         for part in (self.part,) if self.part is self.entry else (self.entry, self.part):
             if isinstance(part, Definition):
-                yield from getattr(part.guards, side)
+                yield from getattr(part.guardrails, side)
 
     # Limits.
 
@@ -263,14 +263,14 @@ class Watch:
             self.credits["message" if by_message else ask.kind, ask.tool] += 1
         if isinstance(decision, Approve) and decision.arguments is not None:
             self.corrections[ask.call_id] = decision.arguments
-            for rail in self.agent.plan.tools[str(ask.tool)].guards.input:
+            for rail in self.agent.plan.tools[str(ask.tool)].guardrails.input:
                 self.use(rail.name)  # It has passed only the model's arguments.
 
     def start_tool(self, name: str) -> None:
         self.require_listed(name)
         self.require_admitted(name)
         tool = self.agent.plan.tools[name]
-        for rail in tool.guards.input:
+        for rail in tool.guardrails.input:
             if not self.use(rail.name):
                 raise Broken(GUARDRAILS, f"{name} got ahead of its guardrail {rail.name}.")
         accepted = ["approval", "message"] if tool.requires_approval is USER else ["approval"]

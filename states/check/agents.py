@@ -94,12 +94,12 @@ class Seat:
     def entered(self, stage: Stage) -> Seen:
         return Seen("enter", self.name, place(stage.name, "llm_step"))
 
-    def later(self, stage: Stage) -> Stage:
-        """Where a later prompt finds it, if it was left in `stage`."""
-        return self.plan.stages[stage.next_prompt] if stage.next_prompt else stage
-
     def park(self, stage: Stage) -> tuple[Op, ...]:
-        return (put(self.parked, (stage, self.later(stage))),) if len(self.plan.stages) > 1 else ()
+        return (
+            (put(self.parked, (stage, self.plan.at_next_prompt(stage))),)
+            if len(self.plan.stages) > 1
+            else ()
+        )
 
     def move(self, to: Location, length: int = 0, *steps: TraceStep, **fields: Any) -> Move:
         return Move(to, length, steps=steps, path=self.path, **fields)
@@ -168,7 +168,7 @@ class AgentFlow(Flow):
         leaving = {edge.row.source for edge in plan.table.edges if edge.row and edge.handoff}
         for left in plan.stages.values():
             if self.members or self.remembers or left.declared_handoffs or left.name in leaving:
-                for stage in dict.fromkeys((left, seat.later(left) if self.goes_on else left)):
+                for stage in {left: 0, plan.at_next_prompt(left) if self.goes_on else left: 0}:
                     move = self._begin(seat, stage, _parked_in(var, stage), unpark)
                     yield move.after(length=1).needing(seat.entered(left))
 
@@ -200,7 +200,7 @@ class AgentFlow(Flow):
             to = ("fire", seat, stage, "llm_step", "reply", 0)
             yield seat.move(to, LINE - 2, TraceStep("reply", state))
         calls = TraceStep("calls", state, ())
-        offered = put(ASKED, frozenset((*stage.tools, *stage.handoffs.values())))
+        offered = put(ASKED, stage.offered)
         (edge,) = seat.on(stage, "llm_step", "calls")
         for _, move in self._dispatch(seat, stage):
             yield move.after((offered, *edge.ops), (calls,))
@@ -257,7 +257,7 @@ class AgentFlow(Flow):
         to = seat.at(edge.to)
         if (edge.event, to[0]) == ("reply", "guardrail_out"):
             first = self.members[seat.member].agent if seat.member else self.target
-            if can_deny((*first.guards.output, *seat.plan.agent.guards.output)):
+            if can_deny((*first.guardrails.output, *seat.plan.agent.guardrails.output)):
                 return ("replied", *to[1:])
         return to
 
@@ -289,7 +289,7 @@ class AgentFlow(Flow):
         edges, failed = seat.on(stage, phase, event), self.end(FAILED, seat, stage)
         if at == len(edges):
             kind, name = parse_event(event)
-            fatal = kind == "failed" and stage.tools[name].max_retries is None
+            fatal = kind == "failed" and not admission_in(stage, name).survives_failure
             if kind == "exhausted":
                 yield seat.move(failed, LINE, TraceStep("spent", stage.name or ""))
             elif kind == PROMPT_EVENT:
@@ -372,8 +372,10 @@ class AgentFlow(Flow):
             yield Move(to, LAST_RESORT, steps=(EXPIRES,), path=path)
 
     def _outcomes(self, seat: Seat, stage: Stage, tool: Tool, *statuses: str) -> Iterator[Move]:
-        if tool.guards.output and "ok" in statuses:
-            statuses += ("blocked", "withheld") if can_deny(tool.guards.output) else ("blocked",)
+        if tool.guardrails.output and "ok" in statuses:
+            statuses += (
+                ("blocked", "withheld") if can_deny(tool.guardrails.output) else ("blocked",)
+            )
         code = seat.use(tool).code
         for rank, status in enumerate(statuses):
             to: Location = ("tool_exec", seat, stage)
@@ -410,7 +412,7 @@ class AgentFlow(Flow):
         yield self.resume(seat, stage).prompting(cancelled)
 
     def resume(self, seat: Seat, stage: Stage) -> Move:
-        return self._begin(seat, seat.later(stage))
+        return self._begin(seat, seat.plan.at_next_prompt(stage))
 
 
 def can_stall(at: Location) -> bool:

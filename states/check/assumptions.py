@@ -62,8 +62,12 @@ def _of_claims(index: Index, proved: Proved, bound: Bound) -> Iterator[str]:
 
 def _of_guardrails(index: Index) -> Iterator[str]:
     guardrails = [
-        *(each for tool in index.tools for each in (*tool.guards.input, *tool.guards.output)),
-        *(each for agent in index.agents for each in agent.guards.output),
+        *(
+            each
+            for tool in index.tools
+            for each in (*tool.guardrails.input, *tool.guardrails.output)
+        ),
+        *(each for agent in index.agents for each in agent.guardrails.output),
     ]
     if names := [each.name for each in guardrails if not can_deny([each])]:
         yield (
@@ -73,8 +77,10 @@ def _of_guardrails(index: Index) -> Iterator[str]:
 
 
 def _of_judges(index: Index) -> Iterator[str]:
-    guards = [each.guards for each in index.target.reach] + [tool.guards for tool in index.tools]
-    if any(each.judges for each in guards):
+    sides = [each.guardrails for each in index.target.reach] + [
+        tool.guardrails for tool in index.tools
+    ]
+    if any(each.judges for each in sides):
         yield (
             "No judge reads a human's answer about a call in doubt, the result of its repeat, or "
             "the answer of an error handler that was called while output guardrails ran."

@@ -164,10 +164,10 @@ class _Bounder:
 
     def _input_guardrails(self, flow: Flow) -> Iterator[Guardrail]:
         if isinstance(flow, GraphFlow):
-            yield from flow.graph.guards.input
+            yield from flow.graph.guardrails.input
         elif isinstance(flow, AgentFlow):
             for each in self._guarded(flow):
-                yield from each.guards.input
+                yield from each.guardrails.input
 
     def _guarded(self, flow: AgentFlow) -> list[Definition]:
         """The agent or swarm, and each agent that can become active in it."""
@@ -194,8 +194,8 @@ class _Bounder:
             nodes = reduce(larger, (w for move, w in used.items() if move.child))
             delay = reduce(larger, (w for move, w in used.items() if not move.child), ZERO)
             worst.cap_all(scaled(most, plus(nodes, delay)))
-        self._gate(worst, graph.guards.input)
-        self._gate(worst, graph.guards.output)
+        self._gate(worst, graph.guardrails.input)
+        self._gate(worst, graph.guardrails.output)
 
     def _fan(self, worst: Worst, flow: FanFlow, turns: float, queued: bool) -> None:
         branches = [worst.absorb(self.of_child(child, turns, queued)) for child in flow.children]
@@ -249,12 +249,12 @@ class _Bounder:
 
         guarded = self._guarded(flow)
         for each in guarded:
-            self._gate(worst, each.guards.input)
+            self._gate(worst, each.guardrails.input)
         agents = [each for each in guarded if isinstance(each, Agent)]
-        outputs = [guardrail for agent in agents for guardrail in agent.guards.output]
+        outputs = [guardrail for agent in agents for guardrail in agent.guardrails.output]
         answers: float = 1
         if flow.members:
-            self._gate(worst, flow.target.guards.output)
+            self._gate(worst, flow.target.guardrails.output)
             # A member's turn takes a step, unless it finds its state exhausted, and the next then
             # does. Or it ends by a row for the prompt, which each agent hears once.
             answers = 2 * own_turns + sum(agent.plan.has_prompt_rows for agent in agents)
@@ -279,12 +279,12 @@ class _Bounder:
         if asks:
             worst.hold_up()
         worst.repeat(each, calls, uncounted)
-        self._gate(worst, tool.guards.input, calls, uncounted)
-        self._gate(worst, tool.guards.output, calls, uncounted)
-        if asks or can_deny(tool.guards.input):
+        self._gate(worst, tool.guardrails.input, calls, uncounted)
+        self._gate(worst, tool.guardrails.output, calls, uncounted)
+        if asks or can_deny(tool.guardrails.input):
             how = "rejected" if asks else "denied"
             why = f"nothing counts the {how} calls of {tool.name}, which guardrails read"
-            self._gate(worst, (*tool.guards.input, *(self._above if asks else ())), INF, why)
+            self._gate(worst, (*tool.guardrails.input, *(self._above if asks else ())), INF, why)
 
     def _heaviest(
         self, flow: Flow, starts: list[Location], env: dict[Var, Any], used: dict[Move, Weights]

@@ -130,10 +130,10 @@ class BreachFinder:
     def _guarded(self) -> Iterator[Breach]:
         (fn,) = self._rule.values
         for use in self._uses:
-            if use.tool and any(each.fn == fn for each in use.tool.guards.input):
+            if use.tool and any(each.fn == fn for each in use.tool.guardrails.input):
                 continue
             why = f"{guardrail_name(fn)} is not one of the input_guardrails of {use.name}"
-            if use.tool and any(each.fn == fn for each in use.tool.guards.output):
+            if use.tool and any(each.fn == fn for each in use.tool.guardrails.output):
                 why = f"{guardrail_name(fn)} sees only the result of {use.name}, once that has run"
             yield Breach(why, [Call(use.code)])
 

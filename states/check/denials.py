@@ -31,7 +31,7 @@ def denied_before_start(tool: Tool) -> bool:
     strict = policy and any(
         {HUMAN, ANYTHING}.isdisjoint(n.source.alternatives) for n in policy.needs
     )
-    return bool(strict or (policy and policy.has_claims)) or can_deny(tool.guards.input)
+    return bool(strict or (policy and policy.has_claims)) or can_deny(tool.guardrails.input)
 
 
 def can_deny(guardrails: Iterable[Guardrail]) -> bool:

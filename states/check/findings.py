@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from haltwise.states.agent import Agent, AgentTool
-from haltwise.states.check.agents import AgentFlow, Seat
+from haltwise.states.check.agents import AgentFlow, Seat, admission_in
 from haltwise.states.check.denials import asks_human, can_deny, denied_before_start
 from haltwise.states.check.flow import FINISHED, TURNS_LEFT, Child, Flow, Location, worded
 from haltwise.states.check.graphs import FanFlow, GraphFlow, LeafFlow
@@ -208,7 +208,8 @@ class Inspector:
             elif kind == "exhausted":
                 message = f"{source!r} has {none} for EXHAUSTED, so its max_turns can fail the run."
             else:
-                if kind == "error" or (kind == "failed" and at[2].tools[name].max_retries is None):
+                survives = kind == "failed" and admission_in(at[2], name).survives_failure
+                if kind in ("error", "failed") and not survives:
                     fatal.setdefault(machine, {}).setdefault(name or source, at)
                 continue
             self._add("no_row", "warning", machine, source, message, (flow, at))
@@ -286,7 +287,7 @@ def _why_never(kind: str, tool: Tool) -> str | None:
     """Why the tool never has this kind of event."""
     if kind == "rejected" and not asks_human(tool):
         return f"{tool.name} has no requires_approval, so nobody rejects it"
-    if kind == "denied" and not (denied_before_start(tool) or can_deny(tool.guards.output)):
+    if kind == "denied" and not (denied_before_start(tool) or can_deny(tool.guardrails.output)):
         return f"{tool.name} has no policy that can deny a call, and no guardrail that does"
     return None
 
@@ -304,7 +305,7 @@ def _untimed(seat: Seat, stage: Stage) -> Iterator[str]:
 
 
 def _untimed_guardrails(owner: Any) -> Iterator[str]:
-    guardrails = (*owner.guards.input, *owner.guards.output)
+    guardrails = (*owner.guardrails.input, *owner.guardrails.output)
     return (f"the guardrail {each.name}" for each in guardrails if each.timeout is None)
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from haltwise.states.check.index import Code, TableState
 from haltwise.states.check.rules import BROKEN, Rule, Seen, bind
+from haltwise.states.contents import node_in
 from haltwise.states.definition import Definition
-from haltwise.states.graph import Graph
-from haltwise.states.nodes import Fan, Map
 from haltwise.states.policy.catalog import Catalog
 
 Path = tuple[str, ...]
@@ -81,12 +80,7 @@ class Monitor:
         part: object = self._target
         node = None
         for label in path[1:]:
-            if isinstance(part, Graph):
-                node = part.steps.get(label)
-            elif isinstance(part, Fan):
-                node = part.node if isinstance(part, Map) else part.nodes.get(label)
-            else:
-                return None
+            node = node_in(part, label)
             part = node and node.target
         return node
 

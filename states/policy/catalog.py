@@ -22,6 +22,7 @@ from haltwise.states.nodes import Map, Node
 from haltwise.states.policy.policy import Key, Need, Policy, Total
 from haltwise.states.policy.sources import FromCalls, ToolRef
 from haltwise.states.tool import FunctionTool, Tool, tool_name
+from haltwise.states.walk import walk
 
 
 class Member(NamedTuple):
@@ -85,6 +86,12 @@ class Family(NamedTuple):
         return next(own, self.members[0] if self.members else None)
 
 
+def _branches(named: tuple[str, Node]) -> Iterable[tuple[str, Node]]:
+    """The items of a `Map` go by the name of the `Map`."""
+    name, node = named
+    return [(name, node.target.node)] if isinstance(node.target, Map) else node.branches.items()
+
+
 class Catalog:
     """The tools and nodes of a run's target, and of the targets of the runs around it."""
 
@@ -100,8 +107,8 @@ class Catalog:
         ]
         graphs = (each for target in targets for each in target.reach if isinstance(each, Graph))
         for graph in graphs:
-            for name, node in graph.steps.items():
-                self._add_node(name, node)
+            nodes = walk(graph.steps.items(), _branches)
+            self.members += (Member(None, name, node) for name, node in nodes if node.function)
         codes = dict.fromkeys(each.code for each in self.members)
         self.tools: list[Tool] = [each for each in codes if not isinstance(each, Node)]
         self.claiming = [each for each in self.tools if each.policy and each.policy.has_claims]
@@ -129,13 +136,6 @@ class Catalog:
     @property
     def needs_accounts(self) -> bool:
         return bool(self.accounts or self.store_keys)
-
-    def _add_node(self, name: str, node: Node) -> None:
-        """The items of a `Map` go by the name of the `Map`."""
-        if node.function:
-            self.members.append(Member(None, name, node))
-        for branch, inner in node.branches.items():
-            self._add_node(name if isinstance(node.target, Map) else branch, inner)
 
     def family(self, named: ToolRef, near: Any = None) -> Family:
         """A name means the tool of the agent `near`, if that has one."""

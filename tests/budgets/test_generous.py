@@ -122,6 +122,7 @@ async def test_other_rejections_and_the_users_own_cap_are_not_sent_again(words, 
             "Raise token_budget, or send less of the history",
         ),
         (BudgetConfig(cost_budget=0.001), "needs up to $0.00166 for 600 tokens"),
+        (BudgetConfig(cost_budget=0.0000004), "with $0.0000004 left"),
         (BudgetConfig(cost_budget=0.006), "with $0.0005 left. Raise cost_budget"),
     ],
 )

@@ -203,7 +203,7 @@ async def test_a_page_in_memory_does_the_same_work_however_many_threads_there_ar
     for number in range(300):
         await put(store, str(number), lines(error=None if number else "X"))
     await store.threads()
-    monkeypatch.setattr(listing, "place_of", looks.append)
+    monkeypatch.setattr(listing, "sort_key", looks.append)
     monkeypatch.setattr(listing, "keys_of", looks.append)
     assert (await names(store, error=True, limit=2), looks) == (["0"], [])
 

@@ -332,3 +332,23 @@ async def test_a_nested_run_does_not_wait_for_its_events_to_be_read():
                 work = effect.llm.acomplete(effect.request) if asks else run.call(effect)
                 run.feed(effect, Returned(await work))
     assert run.result.final_output == "Ok."
+
+
+async def two_numbers():
+    yield 1
+    yield 2
+
+
+async def gives_numbers():
+    return two_numbers()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("code", [gives_numbers, lambda: two_numbers(), lambda: gives_numbers()])
+async def test_call_reads_an_async_iterator_as_the_runner_does(code):
+    target = agent(call("rows"), "Done.", tools=[function_tool(code, name="rows")])
+    run = Run(target, "go")
+    run.feed(run.effects()[0], Returned(LLMResponse("", (call("rows"),))))
+    usual = (await Runner.arun(target, "go")).new_items
+    assert [await run.call(run.effects()[0])] == [[1, 2]]
+    assert [each.output for each in usual if hasattr(each, "status")] == [[1, 2]]

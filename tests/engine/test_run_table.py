@@ -4,10 +4,12 @@ Each row has a run that takes it. A change must make that run raise, or make it 
 in the world. The transitions that it reports would prove nothing: a mere log would change too.
 """
 
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
 import pytest
+import transitions
 
 from haltwise import (
     DONE,
@@ -24,6 +26,7 @@ from haltwise import (
     Swarm,
     Verdict,
 )
+from haltwise.engine.core.agent import AgentMachine
 from haltwise.engine.core.machine import IllegalEvent, Machine
 from haltwise.states import run_table
 from haltwise.states.run_table import PHASES, RUN, split
@@ -199,3 +202,64 @@ def test_a_row_that_is_redirected_makes_its_run_raise_or_go_another_way(row, to,
     except Exception as error:
         noticed = error
     assert noticed != usual
+
+
+@each_row
+def test_every_move_is_made_by_the_library(row, monkeypatch):
+    trigger, made = transitions.Event.trigger, []
+
+    def watched(event, *arguments):
+        made.append(event.name)
+        return trigger(event, *arguments)
+
+    monkeypatch.setattr(transitions.Event, "trigger", watched)
+    result, _ = play(row)
+    assert Counter(made) >= Counter(each.event for each in result.transitions)
+    assert row.event in made
+
+
+@each_row
+def test_a_condition_changes_no_field(row, monkeypatch):
+    asked = []
+
+    def watch(condition):
+        def watched(machine, what, value):
+            parts = (machine, machine.memory, machine.counts, machine.scope, value)
+            before = [*map(fields, parts)]
+            try:
+                return condition(machine, what, value)
+            finally:
+                asked.append(before == [*map(fields, parts)])
+
+        return watched
+
+    for name in ("matches", "affords"):
+        monkeypatch.setattr(AgentMachine, name, watch(getattr(AgentMachine, name)))
+    play(row)
+    assert asked and all(asked)
+
+
+def fields(part):
+    names = [*getattr(part, "__dict__", ()), *getattr(part, "__slots__", ())]
+    return {name: id(getattr(part, name, None)) for name in names}
+
+
+def test_a_row_cannot_name_a_budget_that_nothing_charges(monkeypatch):
+    change(monkeypatch, RUN[0], replace(RUN[0], spends=("luck",)))
+    with pytest.raises(NotImplementedError, match="no budget 'luck'"):
+        play(RUN[0])
+
+
+def test_the_table_says_where_the_next_prompt_begins():
+    async def second_state(scene, has_edge):
+        states = [State("one", next_prompt="two"), State("two")]
+        target, saved = scene.agent("Hi.", "Hi.", states=states), thread()
+        if not has_edge:
+            del target.plan.table.rows["one.tool_exec"]["next_prompt"]
+        await scene.go(target, **saved)
+        return (await scene.go(target, **saved)).state
+
+    assert [on_virtual_time(second_state, Scene(), each) for each in (True, False)] == [
+        "two",
+        "one",
+    ]

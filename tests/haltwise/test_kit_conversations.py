@@ -238,7 +238,7 @@ screened = Agent("screened", input_guardrails=[topic])
 
 @fault(GUARDRAILS, screened)
 def test_caught_when_a_judges_verdict_is_not_heeded(patch):
-    patch.setattr(aside._Judge, "_verdict_on", lambda *_: Returned(Verdict.allow()))
+    patch.setattr(aside._JudgeMachine, "_verdict_on", lambda *_: Returned(Verdict.allow()))
 
 
 @fault(GUARDRAILS, till(input_guardrails=[topic]))

@@ -20,7 +20,7 @@ from haltwise.engine.core.gate import Gate
 from haltwise.engine.core.tool_call import ToolRun
 from haltwise.engine.journal.entries import Entries, Entry
 from haltwise.engine.policy import claims, enforcer, given, needs, words
-from haltwise.engine.policy.record import Record
+from haltwise.engine.policy.record import CallRecord
 from haltwise.states.policy import policy
 from haltwise.testing.watch import GUARDRAILS, POLICIES
 from tests.haltwise.kit_planting import fault, wrap
@@ -119,7 +119,7 @@ def test_caught_when_a_result_still_counts_after_a_newer_one(patch):
     **RESULTS,
 )
 def test_caught_when_where_keeps_every_record(patch):
-    patch.setattr(needs._Calls, "counts", lambda calls, found, case: not found.call.replaced)
+    patch.setattr(needs._CallSource, "counts", lambda calls, found, case: not found.call.replaced)
 
 
 @fault(
@@ -183,7 +183,7 @@ def test_caught_when_a_call_in_doubt_gives_its_claim_back(patch):
 
 @fault(POLICIES, single)
 def test_caught_when_a_call_that_had_no_effect_keeps_its_claim(patch):
-    patch.setattr(Record, "drop", lambda *_: None)
+    patch.setattr(CallRecord, "drop", lambda *_: None)
 
 
 @fault(

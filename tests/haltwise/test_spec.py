@@ -79,7 +79,7 @@ def test_an_agents_options_arrive(everything):
         retry_policy=hw.LLMRetryPolicy(3, kinds=("rate_limit",), delays={"rate_limit": 2}),
         history_window=hw.HistoryWindow(max_turns=8),
     )
-    guards = (*front.guards.input, *front.guards.output)
+    guards = (*front.guardrails.input, *front.guardrails.output)
     assert [(g.run_in_parallel, g.timeout, g.hold_text) for g in guards] == [
         (False, 30, True),
         (True, 1, True),

@@ -73,14 +73,14 @@ def test_a_files_chat_is_judged_remembers_and_asks_its_user(load):
 def test_the_options_are_those_of_python(load):
     made = load().definitions
     assert made["clerk"].llm_config.history_window.summarize is made["scribe"]
-    [guardrail] = made["clerk"].guards.input
+    [guardrail] = made["clerk"].guardrails.input
     assert (guardrail.judge.agent, guardrail.judge.max_turns) == (made["referee"], 3)
     assert made["clerk"].states[1].tools[0].requires_approval is USER
 
 
 def test_a_judge_from_python_keeps_its_options(load):
     text = "code: chat_code.py\nagents: {a: {input_guardrails: [slow]}}"
-    [guardrail] = load(text).get().guards.input
+    [guardrail] = load(text).get().guardrails.input
     assert (guardrail.timeout, guardrail.run_in_parallel) == (500, True)
 
 

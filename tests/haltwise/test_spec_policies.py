@@ -251,4 +251,4 @@ def test_a_file_drops_nothing_that_guards_a_tool_in_python(load):
     text = f"code: desk_code.py\nagents:\n  a:\n    tools: [{{function: guarded, {options}}}]"
     [tool] = load(text).get().tools
     assert list(tool.needs) == ["order_id", "amount"]
-    assert [(g.name, g.timeout) for g in tool.guards.input] == [("polite", 30), ("brief", 1)]
+    assert [(g.name, g.timeout) for g in tool.guardrails.input] == [("polite", 30), ("brief", 1)]

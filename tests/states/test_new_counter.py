@@ -94,3 +94,21 @@ def test_a_limit_in_admission_bounds_the_calls_if_it_lasts_the_prompt(monkeypatc
     Runner.run(target, "go", llm=ScriptedLLM([*[call("ping")] * 4, "done"]))
     assert len(starts) == 2
     assert check(target).bound.tool_calls == bound
+
+
+@pytest.mark.parametrize("event", ["accepted", "leave", "retry", "ask", "stop"])
+def test_a_counter_is_refused_where_the_checker_would_not_follow_it(count, event):
+    count((event,), over)
+    with pytest.raises(NotImplementedError, match=f"no counter on the event '{event}'"):
+        check(desk(None))
+
+
+@pytest.mark.parametrize("on", ["an edge", "a tool"])
+def test_a_counter_cannot_outlast_the_prompt_as_the_engine_would_forget_it(monkeypatch, on):
+    op = use(Var("new", None, "thread"), 1)
+    if on == "a tool":
+        monkeypatch.setattr(plan, "admission", lambda _: Admission((op.test(),), (op,), ()))
+    else:
+        monkeypatch.setattr(run_table, "counted", lambda *_: (op,))
+    with pytest.raises(NotImplementedError, match="'new' cannot outlast a prompt"):
+        check(agent(tools=[function_tool(lambda: "pong", name="ping")]))
