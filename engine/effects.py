@@ -86,18 +86,18 @@ class Effect:
     gated = performed = keeps_busy = True
     started: bool
     cancelled: bool
-    secret = is_wait = False
+    secret = False
     exact = False
     """Its value goes on to other code, so it must come back from the store unchanged."""
 
-    def assign(self, id: str, frame: Any) -> None:
-        """`frame` has issued it."""
+    def assign(self, id: str, frame: Any, closing: bool) -> None:
+        """`frame` has issued it. A run that is `closing` begins no request or call."""
         self.id = id
         self.frame = frame
         self.started = self.cancelled = False
         if frame.screens:
             self.gated, self.secret = False, True
-        elif frame.episode.closing and self.gated:
+        elif closing and self.gated:
             self.performed = self.keeps_busy = False
 
     def note_started(self) -> None:
@@ -135,7 +135,7 @@ class CallModel(Effect):
     copy_to_send: Callable[[int], CallModel]
     waits_for: Literal["verdict", "accounts"] | None = None
     """What it has begun without, and cannot be sent without."""
-    charge: Charge | None = None
+    charge: Charge | None
     """What it was charged, once it is settled."""
 
     def wait_for(self, what: Literal["verdict", "accounts"] | None) -> None:
@@ -295,10 +295,13 @@ class AskStore(RunCode):
 class Wait(Effect):
     """A timer. Report `Returned()` once the run's clock reads `until`."""
 
-    name, gated, is_wait = "", False, True
+    name, gated = "", False
 
     def __init__(self, until: float) -> None:
         self.until = until
+
+    def note_started(self) -> None:
+        """Nothing of it is ever under way, or lost in a crash."""
 
 
 class Deadline(Wait):

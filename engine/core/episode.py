@@ -139,8 +139,9 @@ class Episode(ABC):
     # Effects.
 
     def issue(self, frame: Frame, effect: Effect, then: Callable[[Outcome], None]) -> None:
-        effect.assign(self.key + str(next(self._numbers)), frame)
-        self.pending[effect.id] = effect
+        id = f"{self.key}{next(self._numbers)}"
+        effect.assign(id, frame, self.closing)
+        self.pending[id] = effect
         if effect.performed:
             self.ready.append(effect)
         if effect.keeps_busy:
@@ -156,11 +157,10 @@ class Episode(ABC):
         """Note that `effect` is starting. False means that it was withdrawn and must not."""
         if effect.id not in self.pending:
             return False
-        if not effect.is_wait:
-            effect.note_started()
-            journal = self.core.journal
-            if journal is not None and not journal.expected:
-                journal.started(effect, effect.frame.begin_fields(effect))
+        effect.note_started()
+        journal = self.core.journal
+        if journal is not None and not journal.expected and effect.started:
+            journal.started(effect, effect.frame.begin_fields(effect))
         return True
 
     def resolve(self, effect: Effect) -> Callable[[Outcome], None]:

@@ -44,7 +44,6 @@ class ModelStep(Reserving):
     _machine: AgentMachine
     _error: LLMError
     _plan: Any
-    _price: Price | None = None
     _stored_usage: TokenUsage | None = None
     relay: Relay | None = None
 
@@ -59,6 +58,8 @@ class ModelStep(Reserving):
         self.llm = model.candidates[llm_index]
         self.stream = machine.episode.streaming
         self.settled = False
+        self._price: Price | None = None
+        self._highest = self.charge = None
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -29,7 +29,7 @@ class Reserving(CallModel):
 
     settled: bool
     _machine: Requester
-    _highest: Price | None = None
+    _highest: Price | None
     _counted: int | None = None
     _count_seconds: float | None = None
     _can_count = _gave_way = False

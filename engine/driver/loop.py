@@ -285,7 +285,8 @@ class Driver:
                     outcome = _SKIPPED
                     if not next(self._performed) % _YIELD_EVERY:
                         await self._backend.checkpoint()
-                    if self.storage or effect.frame.sinks or effect.frame.stopping:
+                    frame = effect.frame
+                    if self.storage or frame.sinks or frame.stopping:
                         admitted = await self._admit(run, effect)
                     else:
                         admitted = run.begin(effect)

@@ -32,7 +32,7 @@ from haltwise import (
     UserMessage,
     Verdict,
 )
-from haltwise.engine.effects import CallModel, Returned
+from haltwise.engine.effects import CallModel, Returned, Wait
 from haltwise.testing import ScriptedLLM, call
 from tests.engine.kit import act, agent, allows, chain, everything_in, kinds, statuses, tool, trips
 from tests.engine.stores import holding, lines_of, resume, thread
@@ -226,7 +226,7 @@ def test_it_waits_for_room_under_a_driver_of_the_users_own():
     llm, graph = crowd(["output"])
     run, under_way = Run(graph, ["Write."] * 40, budget=BudgetConfig(cost_budget=0.5)), []
     while run.running:
-        under_way += [each for each in run.effects() if not each.is_wait]
+        under_way += [each for each in run.effects() if not isinstance(each, Wait)]
         effect = under_way.pop(0)
         reply = LLMResponse("Fine.", usage=llm.usage)
         run.feed(effect, Returned(reply if isinstance(effect, CallModel) else Verdict.allow()))
