@@ -15,7 +15,7 @@ from haltwise.engine.core import replay
 from haltwise.engine.core.model_step import ModelStep
 from haltwise.engine.effects import Ask, AwaitBudget, Effect, Outcome, Raised, Returned, RunCode
 from haltwise.engine.events import Event, Unread
-from haltwise.engine.journal.records import Step, encode, read
+from haltwise.engine.journal.records import StoredStep, encode, read
 from haltwise.engine.journal.thread import Thread
 from haltwise.engine.options import Options, Override
 from haltwise.engine.parent import Parent, is_unfinished
@@ -187,7 +187,7 @@ class Run(Beginning, Generic[OutputT]):
         any_lost = journal and not self.host and self.under_way
         replay.recover(self, read(journal.records) if journal and any_lost else ())
 
-    def retry(self, finished: Sequence[Step]) -> None:
+    def retry(self, finished: Sequence[StoredStep]) -> None:
         """It has been taken back to before a failure. `finished` is what ended after that."""
         self.core.note_retry()
         replay.feed_again(self, finished)

@@ -84,26 +84,21 @@ class LLMError(ModelError):
         self.about_reply = self.billed = True
         return self
 
-    def on_setting(self, field: str) -> Self:
+    def blame_setting(self, field: str) -> None:
         self.setting = field
-        return self
 
-    def in_stream(self) -> Self:
+    def note_in_stream(self) -> None:
         """It came after the reply had begun."""
         self.billed = True
-        return self
 
-    def with_usage(self, usage: TokenUsage | None) -> Self:
+    def note_usage(self, usage: TokenUsage | None) -> None:
         self.usage = usage
-        return self
 
-    def with_retry_after(self, seconds: float) -> Self:
+    def note_retry_after(self, seconds: float) -> None:
         self.retry_after = seconds
-        return self
 
-    def with_message(self, message: str) -> Self:
+    def reword(self, message: str) -> None:
         self.args = (message,)
-        return self
 
     def on_account(self, name: str, renewal: str | None = None) -> Self:
         self.account, self.renewal = name, renewal

@@ -32,7 +32,7 @@ def _claude(most: int) -> Vision:
 _DEAREST = _tiles(2833, 5667)
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     """A group of models with the same rules. The defaults are for a name that tells nothing.
 
     Attributes:
@@ -82,23 +82,23 @@ class Family(NamedTuple):
         return effort == "none"
 
 
-UNKNOWN = Family()
+UNKNOWN = ModelFamily()
 
 _MINI, _NANO = _patches(1.62), _patches(2.46)
 
-_GPT_4 = Family(encrypted_reasoning=False, max_output=16_384, vision=_tiles(85, 170))
+_GPT_4 = ModelFamily(encrypted_reasoning=False, max_output=16_384, vision=_tiles(85, 170))
 _GPT_4_1 = _GPT_4._replace(max_output=32_768)
-_GPT_5 = Family(reasons=True, sampling="never", newer_cap_field=True, vision=_tiles(75, 150))
-_GPT_5_1 = Family(sampling="without reasoning", newer_cap_field=True, vision=_patches(1.2))
+_GPT_5 = ModelFamily(reasons=True, sampling="never", newer_cap_field=True, vision=_tiles(75, 150))
+_GPT_5_1 = ModelFamily(sampling="without reasoning", newer_cap_field=True, vision=_patches(1.2))
 _GPT_5_4 = _GPT_5_1._replace(chat_tools="without reasoning", vision=_patches(1.2, 10_000))
 _GPT_5_6 = _GPT_5_4._replace(reasons=True, writes_cache=True, vision=_patches(1.2, 30_000))
 _GPT_6_2 = _GPT_5._replace(chat_tools="never", writes_cache=True, vision=_GPT_5_6.vision)
 _NO_CHAT_TOOLS = _GPT_5._replace(chat_tools="never", vision=_patches(1.72, 10_000))
 
-_CLAUDE_4_5 = Family(
+_CLAUDE_4_5 = ModelFamily(
     sampling="without reasoning", sampling_together=False, max_output=64_000, vision=_claude(1568)
 )
-_CLAUDE_4_7 = Family(sampling="never", max_output=128_000, vision=_claude(4784))
+_CLAUDE_4_7 = ModelFamily(sampling="never", max_output=128_000, vision=_claude(4784))
 _CLAUDE_5 = _CLAUDE_4_7._replace(reasons=True)
 _CLAUDE_5_5 = _CLAUDE_5._replace(forced_call=False, binds_reasoning=True)
 
@@ -150,13 +150,13 @@ _ANTHROPIC = {
 _OTHERS = {
     # Google. What all of its models ask of a request is in its `Vendor`. Before Gemini 3, an
     # image is cut into crops of 256 pixels or more, and the text of a scanned page is billed.
-    r"gemini-2": Family(vision=Vision(256, 258, 24, page=3258, base=258)),
-    r"gemini-3": Family(vision=Vision(1, 0, 1, page=1120, base=1120)),
+    r"gemini-2": ModelFamily(vision=Vision(256, 258, 24, page=3258, base=258)),
+    r"gemini-3": ModelFamily(vision=Vision(1, 0, 1, page=1120, base=1120)),
     # Mistral. A token for each patch of 16 pixels or more, and one for the end of each row.
-    r"(mi|pix|mini|magi)s?tral-": Family(vision=Vision(16, 1, 4096, page=10_000, base=128)),
+    r"(mi|pix|mini|magi)s?tral-": ModelFamily(vision=Vision(16, 1, 4096, page=10_000, base=128)),
     # xAI.
     r"grok-(2|.*non-reasoning)": UNKNOWN,
-    r"grok-": Family(reasons=True, caps_reasoning=False),
+    r"grok-": ModelFamily(reasons=True, caps_reasoning=False),
 }
 
 # Patterns are slow to compile, so a name's start picks the rows to try. The first match wins.
@@ -167,7 +167,7 @@ _ROUTE = re.compile(r"ft:|.*/|([a-z-]+\.)+")
 
 
 @lru_cache(maxsize=1024)
-def family_of(model: str) -> Family:
+def family_of(model: str) -> ModelFamily:
     name = model.strip().lower()
     route = _ROUTE.match(name)
     name = name[route.end() :] if route else name
@@ -179,7 +179,7 @@ _O200K = r"(openai/)?(gpt-(4o|4\.1|5(\.[1-6])?)|o[134])(-|$)"
 
 
 @lru_cache(maxsize=1024)
-def family_at(provider: str, model: str) -> Family:
+def family_at(provider: str, model: str) -> ModelFamily:
     """With what holds only at these providers. A gateway may give any model a famous name."""
     return family_of(model)._replace(
         o200k=provider in ("openai", "openrouter") and bool(re.match(_O200K, model)),

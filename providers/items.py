@@ -115,6 +115,9 @@ class _Billed:
 
     __slots__ = ("_bill",)
 
+    def _keep_bill(self, bill: object) -> None:
+        object.__setattr__(self, "_bill", bill)
+
 
 @quick_init
 @dataclass(frozen=True, slots=True)

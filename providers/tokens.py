@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pydantic_core import to_json
 
 from haltwise.providers.errors import LLMError
-from haltwise.providers.families import Family, family_at, family_of
+from haltwise.providers.families import ModelFamily, family_at, family_of
 from haltwise.providers.items import (
     AssistantMessage,
     Image,
@@ -44,12 +44,12 @@ _LETTER = "[a-il-pr-wy]"
 _MERGE = f"(?: |(?<!')(?<!'.){_LETTER}){_LETTER}{_LETTER}?"
 
 
-def family_for(llm: LLM, request: LLMRequest) -> Family:
+def family_for(llm: LLM, request: LLMRequest) -> ModelFamily:
     """The rules that bound `request`. An `extra_body` may add text, or name another model."""
     return family_of(llm.name) if request.config.extra_body else family_at(llm.provider, llm.name)
 
 
-def text_bound(text: str, family: Family | None) -> int:
+def text_bound(text: str, family: ModelFamily | None) -> int:
     return byte_length(text) - (re.subn(_MERGE, "", text)[1] if family and family.o200k else 0)
 
 
@@ -57,7 +57,7 @@ def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
-def message_bound(message: Message, family: Family | None = None) -> int:
+def message_bound(message: Message, family: ModelFamily | None = None) -> int:
     size = MESSAGE_ALLOWANCE + text_bound(message.text, family)
     if isinstance(message, AssistantMessage):
         for call in message.calls:
@@ -70,7 +70,9 @@ def message_bound(message: Message, family: Family | None = None) -> int:
     return size
 
 
-def preamble_bound(request: LLMRequest, family: Family | None = None, messages: int = 0) -> int:
+def preamble_bound(
+    request: LLMRequest, family: ModelFamily | None = None, messages: int = 0
+) -> int:
     """Everything in a request but its messages, whose own bound is `messages`."""
     text, allowance = text_bound(request.instructions or "", family), REQUEST_ALLOWANCE
     schemas = [*filter(None, (*request.tools, request.output))]
@@ -86,7 +88,7 @@ def _is_text(messages: Sequence[Message]) -> bool:
     return not any(isinstance(each, ToolResult) or media_in(each) for each in messages)
 
 
-def request_bound(request: LLMRequest, family: Family | None = None) -> int:
+def request_bound(request: LLMRequest, family: ModelFamily | None = None) -> int:
     messages = sum(message_bound(each, family) for each in request.messages)
     return preamble_bound(request, family, messages) + messages
 
@@ -106,7 +108,7 @@ def media_in(message: Message) -> Sequence[Media]:
     return [part for part in message.content if not isinstance(part, Text)]
 
 
-def media_bound(media: Media, family: Family) -> int:
+def media_bound(media: Media, family: ModelFamily) -> int:
     try:
         sent = as_sent(media)
     except LLMError:

@@ -148,7 +148,7 @@ def told_apart(handoffs: Sequence[Handoff]) -> list[Handoff]:
     return [each.renamed if uses[each.schema.name] > 1 else each for each in handoffs]
 
 
-class _Options(TypedDict, total=False):
+class _SharedOptions(TypedDict, total=False):
     """The keywords that `State` and `Agent` share, for type checkers."""
 
     llm: LLM | str | None
@@ -158,7 +158,7 @@ class _Options(TypedDict, total=False):
     handoffs: Sequence[HandoffLike]
 
 
-class _StateOptions(_Options, total=False):
+class _StateOptions(_SharedOptions, total=False):
     """The keywords of `State`, for type checkers."""
 
     max_turns: int | None
@@ -218,7 +218,7 @@ class State(Rebuilt, Generic[StateT]):
         )
 
 
-class _AgentOptions(_Options, total=False):
+class _AgentOptions(_SharedOptions, total=False):
     """The keywords of `Agent`, for type checkers."""
 
     input_guardrails: Guardrails

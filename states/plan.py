@@ -93,7 +93,10 @@ class Stage(_Caching):
 
     @cached_property
     def offered(self) -> frozenset[str | Handoff]:
-        """Its tools' names and its handoffs. A call must be among them when made, and to start."""
+        """Its tools' names and its handoffs.
+
+        A call must be offered both when the model makes it and when it starts.
+        """
         return frozenset((*self.tools, *self.handoffs.values()))
 
     @cached_property

@@ -78,7 +78,7 @@ class Cursor(Protocol):
     """A running machine, as its table sees it. An event's one argument is its `value`."""
 
     position: Position
-    """Where it is. It is set as the cursor begins, and from then on only by `transitions`."""
+    """Where it is. Only `transitions` moves it from where it begins."""
 
     def matches(self, edge: Edge, value: Any) -> bool:
         """The condition of an edge that `is_tested`. No condition changes anything."""
@@ -142,7 +142,7 @@ class _Transition(transitions.Transition):
         return True
 
 
-class _Machine(transitions.Machine):
+class _LibraryMachine(transitions.Machine):
     """The library's machine, for cursors that hold their state as a `Position`."""
 
     # The library has these as properties, and each trigger reads them. Slots are quicker.
@@ -191,7 +191,7 @@ class Table:
     def machine(self) -> transitions.Machine:
         """It has no model of its own, so it keeps nothing of any run."""
         states = list(self.positions.values())
-        return _Machine(
+        return _LibraryMachine(
             None, states, states[0], auto_transitions=False, prepare_event=[], finalize_event=[]
         )
 

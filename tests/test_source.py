@@ -104,7 +104,7 @@ def fields_of(kind, classes):
     """Those of the class, and of its bases among `classes`."""
     own = {node.attr for node in assigned(kind) if ast.unparse(node.value) == "self"}
     for line in kind.body:
-        if isinstance(line, ast.FunctionDef):
+        if isinstance(line, ast.FunctionDef) and line.decorator_list:  # A cached property.
             own.add(line.name)
         elif isinstance(line, ast.Assign | ast.AnnAssign):
             own |= {node.id for node in ast.walk(line) if isinstance(node, ast.Name)}
@@ -156,15 +156,8 @@ def test_a_field_is_assigned_only_by_its_own_class(modules):
     assert [*written_from_outside(modules, outer)] == []
 
 
-def test_no_two_types_of_the_engine_have_one_name(modules):
-    names = Counter(
-        name.lstrip("_")
-        for module, tree in modules.items()
-        if module.startswith("haltwise.engine.")
-        for line in tree.body
-        if isinstance(line, ast.ClassDef | ast.Assign)
-        for name in [getattr(line, "name", None) or ast.unparse(line.targets[0])]
-        if re.fullmatch(r"_?[A-Z]+[a-z]\w*", name)
-    )
+def test_no_two_classes_have_one_name(modules):
+    classes = (line for tree in modules.values() for line in tree.body)
+    names = Counter(each.name.lstrip("_") for each in classes if isinstance(each, ast.ClassDef))
     assert names["Core"] == 1
     assert [name for name, times in names.items() if times > 1] == []

@@ -23,7 +23,7 @@ from haltwise.engine.core.episode import Episode
 from haltwise.engine.core.frame import HARD, Frame
 from haltwise.engine.core.machine import Machine, Refused
 from haltwise.engine.core.memory import Counts
-from haltwise.engine.core.nodes import FunctionRun, Question, Refusal
+from haltwise.engine.core.nodes import FunctionRun, Question, UnstartedNode
 from haltwise.engine.core.swarm import SwarmMachine
 from haltwise.engine.effects import WITHHELD, Wait
 from haltwise.engine.events import NodeEndEvent, NodeStartEvent
@@ -132,7 +132,9 @@ class NodeHost(Machine):
         try:
             prompt = messages_of("" if value is WITHHELD else value)
         except ValueError as error:
-            return Refusal(self, name, f"cannot send its input to a model ({describe(error)})")
+            return UnstartedNode(
+                self, name, f"cannot send its input to a model ({describe(error)})"
+            )
         assert isinstance(target, Definition)
         if node.remember:
             return self._remembering(name, target, prompt)

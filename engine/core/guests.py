@@ -22,7 +22,7 @@ from haltwise.engine.effects import Ask, Cut, Outcome, Raised, Returned, Suspend
 from haltwise.engine.interrupts import Answer, Decision, Interrupt, Paused, Reject
 from haltwise.engine.journal.codec import dump_error, load_error
 from haltwise.engine.journal.outcomes import NoVerdict
-from haltwise.engine.journal.records import Begin, Record, Step
+from haltwise.engine.journal.records import Begin, Record, StoredStep
 from haltwise.engine.resolver import ranked
 from haltwise.states.errors import OutcomeUnknown, RunCancelled, ToolRetry
 from haltwise.states.guardrail import Verdict
@@ -92,7 +92,7 @@ class Guests:
             return False
         for records in self._stored.values():
             code = {each.id for each in records if isinstance(each, Begin) and not each.reserved}
-            steps = (each for each in records if isinstance(each, Step))
+            steps = (each for each in records if isinstance(each, StoredStep))
             if code - {each.id for each in steps if isinstance(each.outcome, Verdict | NoVerdict)}:
                 return True
         return any(each.acted for name, each in self.episodes.items() if name not in self._joined)

@@ -13,7 +13,7 @@ from operator import is_
 from typing import Any
 
 from haltwise.budgets.usage import Bill
-from haltwise.providers.families import Family
+from haltwise.providers.families import ModelFamily
 from haltwise.providers.history import History
 from haltwise.providers.items import AssistantMessage, Message, ToolResult, UserMessage
 from haltwise.providers.llm import LLM, LLMRequest
@@ -38,7 +38,7 @@ class InputBound:
 
     def __init__(self, messages: list[Message], memo: dict[Any, Any]) -> None:
         self._messages, self._memo = messages, memo
-        self._sums: dict[Family | None, tuple[int, int]] = {}
+        self._sums: dict[ModelFamily | None, tuple[int, int]] = {}
         self.bill: Bill | None = None
 
     def of(self, llm: LLM, request: LLMRequest) -> int:
@@ -63,7 +63,7 @@ class InputBound:
                 tokens += sum(message_bound(m) for m in held if getattr(m, "native", None))
         return min(tokens, self.from_bytes(request, family)) if bill.holds_more else tokens
 
-    def from_bytes(self, request: LLMRequest, family: Family | None = None) -> int:
+    def from_bytes(self, request: LLMRequest, family: ModelFamily | None = None) -> int:
         """With no `family`, no file is opened."""
         if not self._is_whole(request):
             return request_bound(request, family)
@@ -114,7 +114,7 @@ class InputBound:
 
     def leave_bill(self, history: Sequence[Message]) -> None:
         if self.bill and (reply := _last_reply(history)):
-            object.__setattr__(reply, "_bill", (self.bill, self._billed_keys(self.bill)))
+            reply._keep_bill((self.bill, self._billed_keys(self.bill)))
 
     def take_bill(self, prompt: Sequence[Message]) -> None:
         if left := getattr(_last_reply(prompt), "_bill", None):

@@ -154,7 +154,7 @@ class Question(Frame):
             )
 
 
-class Refusal(Frame):
+class UnstartedNode(Frame):
     """A node that cannot start. It fails like any other, so an `ERROR` row can take it."""
 
     def __init__(self, host: NodeHost, name: str, problem: str) -> None:

@@ -26,8 +26,15 @@ from haltwise.engine.effects import (
 )
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import ToolResultItem
-from haltwise.engine.journal.outcomes import Value, outcome_of
-from haltwise.engine.journal.records import Begin, Charged, Record, Step, Summary, lost_requests
+from haltwise.engine.journal.outcomes import StoredValue, outcome_of
+from haltwise.engine.journal.records import (
+    Begin,
+    Charged,
+    Record,
+    StoredStep,
+    Summary,
+    lost_requests,
+)
 from haltwise.engine.journal.writer import Misfit
 from haltwise.providers.llm import LLMResponse
 from haltwise.states.errors import CallbackError, CheckpointError
@@ -43,7 +50,7 @@ def replay(episode: Episode, records: list[Record]) -> None:
         records.reverse()
         while records:
             record = records.pop()
-            if type(record) is Step:
+            if type(record) is StoredStep:
                 core.expect(record)
                 episode.ready.clear()  # Or it would keep every effect alive, and all their frames.
             try:
@@ -87,7 +94,7 @@ def recover(episode: Episode, records: Sequence[Record] = ()) -> None:
     core.catch_up()
 
 
-def feed_again(episode: Episode, steps: Sequence[Step]) -> None:
+def feed_again(episode: Episode, steps: Sequence[StoredStep]) -> None:
     """Give each call that is under way the result that one of `steps` has for it."""
     for step in steps:
         effect = episode.pending.get(step.id)
@@ -135,7 +142,7 @@ def _begin(episode: Episode, record: Begin) -> None:
     episode.begin(effect)
 
 
-def _step(episode: Episode, record: Step) -> None:
+def _step(episode: Episode, record: StoredStep) -> None:
     effect = episode.pending.get(record.id)
     if effect is None or record.asked != (effect.interrupt.id if type(effect) is Ask else None):
         raise _other_than(effect)
@@ -159,14 +166,16 @@ def _charge(episode: Episode, record: Charged) -> None:
 
 def prompt_in(start: Record, kind: Any) -> Any:
     """What a run began with, or "" if a guardrail has kept that out."""
-    assert isinstance(start, Step) and (start.withheld or isinstance(start.outcome, Value))
+    assert isinstance(start, StoredStep) and (
+        start.withheld or isinstance(start.outcome, StoredValue)
+    )
     try:
-        return start.outcome.load(kind) if isinstance(start.outcome, Value) else ""
+        return start.outcome.load(kind) if isinstance(start.outcome, StoredValue) else ""
     except ValidationError as error:
         raise _mistyped("the input", error) from None
 
 
-def _outcome(effect: Effect, step: Step, *, withheld: bool) -> Outcome:
+def _outcome(effect: Effect, step: StoredStep, *, withheld: bool) -> Outcome:
     try:
         return outcome_of(effect, step.outcome, withheld)
     except ValidationError as error:
@@ -177,7 +186,7 @@ def _set_aside(episode: Episode, call: Call, name: str, record: Record) -> None:
     call.guests.set_aside(name, record)
     if isinstance(record, Charged):
         call.guest_scope().record(record.charge, below=episode.scope)
-    elif isinstance(record, Step) and record.spent:
+    elif isinstance(record, StoredStep) and record.spent:
         call.guest_scope().spend(*record.spent)
 
 
@@ -199,7 +208,7 @@ def _contrast(episode: Episode, records: Sequence[Record]) -> str:
     machines = (each for each in episode.machine.under_way() if isinstance(each, Machine))
     results = (i for each in machines for i in each.snapshot() if isinstance(i, ToolResultItem))
     lacks = dict.fromkeys(each.call.name for each in results if each.status == "unavailable")
-    replies = (each.outcome for each in records if isinstance(each, Step))
+    replies = (each.outcome for each in records if isinstance(each, StoredStep))
     was = [call.name for each in replies if isinstance(each, LLMResponse) for call in each.calls]
     was += [each.name for each in records if isinstance(each, Begin)]
     now = [effect.name for effect in episode.pending.values() if effect.name]

@@ -19,7 +19,7 @@ from haltwise.engine.effects import AwaitBudget, CallModel, Cut, Effect, Outcome
 from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import dump_error
-from haltwise.engine.journal.records import Step
+from haltwise.engine.journal.records import StoredStep
 from haltwise.engine.journal.writer import Journal
 from haltwise.engine.policy.record import CallRecord
 from haltwise.states.errors import CallbackError
@@ -96,7 +96,7 @@ class Core:
     def discard(self) -> None:
         del self.root
 
-    def expect(self, step: Step | None) -> None:
+    def expect(self, step: StoredStep | None) -> None:
         """Replay `step` next, at its time. With None, go back to running."""
         assert self.journal
         if step:

@@ -23,8 +23,8 @@ from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, Path, former_paths, placed_at
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.entries import Stored
-from haltwise.engine.journal.outcomes import Value
-from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, reading
+from haltwise.engine.journal.outcomes import StoredValue
+from haltwise.engine.journal.records import Begin, Record, StoredMove, StoredStep, reading
 from haltwise.engine.journal.thread import StoredPrompt, Thread
 from haltwise.engine.policy.words import typed_text
 from haltwise.providers.llm import LLMResponse
@@ -119,7 +119,7 @@ class ThreadHistory:
                 self.keys.append(call.key)
                 if call.arguments is not None and self._is_own(call.path):
                     running[record.id] = self._started(call.key, call.name, call.arguments)
-            elif isinstance(record, Step):
+            elif isinstance(record, StoredStep):
                 if record.kind == "step" and record.id in running:
                     _ended(running.pop(record.id), record)
                 self._stepped(record, calls)
@@ -157,7 +157,7 @@ class ThreadHistory:
         self.happenings.append(Happening(kind, self._active, *where, **fields))
         return self.happenings[-1]
 
-    def _stepped(self, step: Step, calls: Calls) -> None:
+    def _stepped(self, step: StoredStep, calls: Calls) -> None:
         # The items of a run that a tool or a node's code started are not among the prompt's.
         if (at := calls.requests.get(step.id)) and "." not in step.id:
             self._replies[at] = step.outcome if isinstance(step.outcome, LLMResponse) else None
@@ -357,7 +357,7 @@ def _paths(thread: Thread, path: Path) -> list[Path | None]:
 
 def _kind_at(prompt: StoredPrompt, path: Path, records: Sequence[Record]) -> str | None:
     """That of the holder, "agent" or "swarm". None if nothing there went on to a later prompt."""
-    visits = (each for step in records if isinstance(step, Step) for each in step.remembers)
+    visits = (each for step in records if isinstance(step, StoredStep) for each in step.remembers)
     if kind := next((kind for at, kind in visits if at[1:] == path), None):
         return kind
     # A node that was given `remember` during a pause has kept the visits before that too.
@@ -365,9 +365,9 @@ def _kind_at(prompt: StoredPrompt, path: Path, records: Sequence[Record]) -> str
     return None if number is None else str(prompt.outline["machines"][number]["kind"])
 
 
-def _ended(call: Happening, step: Step) -> None:
+def _ended(call: Happening, step: StoredStep) -> None:
     outcome = step.outcome
-    if isinstance(outcome, Value):
+    if isinstance(outcome, StoredValue):
         call.end("returned", Stored(outcome.data))
     elif isinstance(outcome, Raised) and not isinstance(outcome.error, ToolRetry):
         call.end("failed", outcome.error)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from haltwise.engine.interrupts import Approve
 from haltwise.engine.items import RunItem, ToolResultItem
-from haltwise.engine.journal.records import Record, Step
+from haltwise.engine.journal.records import Record, StoredStep
 from haltwise.engine.json_form import json_text
 from haltwise.providers.llm import LLMResponse
 
@@ -23,7 +23,7 @@ class ResultItems:
         for item in items:
             if isinstance(item, ToolResultItem):
                 self._left[item.agent, item.name].append(item)
-        outcomes = [each.outcome for each in records if isinstance(each, Step)]
+        outcomes = [each.outcome for each in records if isinstance(each, StoredStep)]
         replies = (each for each in outcomes if isinstance(each, LLMResponse))
         self._ids = Counter(call.id for reply in replies for call in reply.calls)
         approved = (each.arguments for each in outcomes if isinstance(each, Approve))

@@ -10,7 +10,7 @@ from haltwise.engine.deploy.holders import holders_of, paired, tables_at
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.journal.carry import Carry, Path
 from haltwise.engine.journal.codec import Json
-from haltwise.engine.journal.records import Record, Step, StoredMove
+from haltwise.engine.journal.records import Record, StoredMove, StoredStep
 from haltwise.states.definition import Definition
 from haltwise.states.plan import Plan
 from haltwise.states.run_table import place, split
@@ -83,7 +83,7 @@ class Renames:
 
         backwards = [
             replace(each, moves=[*map(renamed, each.moves[::-1])][::-1])
-            if self._names and isinstance(each, Step)
+            if self._names and isinstance(each, StoredStep)
             else each
             for each in records[::-1]
         ]

@@ -36,7 +36,7 @@ from haltwise.states.table import Edge
 from haltwise.states.tool import Tool
 
 
-class Said(NamedTuple):
+class GuardVerdict(NamedTuple):
     """What one guard said of an event. Version 0.1 stored no fingerprint, so `code` may be None."""
 
     name: str
@@ -63,7 +63,7 @@ class Verdicts:
         self._context, self._thread_id = context, thread_id
         self._today = tables_at(outline(target), holder.path)
         self._counts = defaultdict[int, Counts](Counts)
-        self._said: list[Said] = []
+        self._said: list[GuardVerdict] = []
         self.new: dict[str, bool] = {}
 
     def turn_to(self, number: int) -> bool:
@@ -85,7 +85,7 @@ class Verdicts:
         for row in rows.values():
             taken = move is not None and move.row == row["row"]
             if "when" in row:
-                self._said.append(Said(row["when"], row.get("code"), taken))
+                self._said.append(GuardVerdict(row["when"], row.get("code"), taken))
             if taken:
                 counts.apply(limit(row))
                 return True

@@ -124,7 +124,7 @@ class Walk:
     # As a `Cursor`.
 
     def _fire(self, event: str) -> None:
-        """It begins afresh for each event, in the phase that takes that."""
+        """It begins anew for each event, in the phase that has that event's rows."""
         phase, self._row_leads_to = "llm_step" if event == "reply" else "tool_exec", ""
         self.position = self._plan.table.positions[place(self._stage.name, phase)]
         if trigger := self.position.triggers.get(event):

@@ -18,11 +18,11 @@ from haltwise.engine.journal import labels
 from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import FRESH, NO_PAST, Carry, Past, Path
 from haltwise.engine.journal.codec import Json
-from haltwise.engine.journal.outcomes import Value
+from haltwise.engine.journal.outcomes import StoredValue
 from haltwise.engine.journal.records import (
     Record,
     Shared,
-    Step,
+    StoredStep,
     Summary,
     dump_charge,
     lost_requests,
@@ -42,7 +42,7 @@ def abandon(thread: Thread) -> list[Json]:
     """The records that end the thread's last prompt as "cancelled"."""
     prompt, before = thread.prompts[-1], thread.carry()
     records = read(prompt.records, shared := Shared())
-    steps = [each for each in records if isinstance(each, Step)]
+    steps = [each for each in records if isinstance(each, StoredStep)]
     with reading():
         kind = prompt.outline["machines"][0]["kind"]
         calls = Calls(records, prompt.run_id, before.doubts)
@@ -70,7 +70,7 @@ def unused_keys(thread: Thread) -> list[str]:
     """In an abandoned thread: the holders of the keys in the store whose calls never began."""
     is_used: dict[str, bool] = {}
     records = () if thread.fork else thread.prompts[-1].read()  # A fork may have used any of them.
-    for step in (each for each in records if isinstance(each, Step)):
+    for step in (each for each in records if isinstance(each, StoredStep)):
         for label, keys in step.decided.items():
             for holder, *_ in keys if label.startswith(_OF_KEYS) else ():
                 if label.startswith(labels.UNUSED):
@@ -80,7 +80,7 @@ def unused_keys(thread: Thread) -> list[str]:
     return [holder for holder, used in is_used.items() if not used]
 
 
-def _unheard(calls: Calls, steps: Sequence[Step]) -> Iterator[Doubt]:
+def _unheard(calls: Calls, steps: Sequence[StoredStep]) -> Iterator[Doubt]:
     """Finished calls that came after the last pause, or are part of a call that has not ended."""
     moves = [move for step in steps for move in step.moves]
     running = {move.path for move in moves} - {move.path for move in moves if move.to == "done"}
@@ -93,7 +93,7 @@ def _unheard(calls: Calls, steps: Sequence[Step]) -> Iterator[Doubt]:
 
 
 def _of_graph(
-    calls: Calls, steps: Sequence[Step], remembering: Sequence[Path], *, paused: bool
+    calls: Calls, steps: Sequence[StoredStep], remembering: Sequence[Path], *, paused: bool
 ) -> Iterator[Doubt]:
     """The next prompt begins the graph again, with only its nodes that remember as they were."""
 
@@ -108,7 +108,7 @@ def _of_graph(
             yield replace(call, within="/".join(call.path), only_key=True)
 
 
-def _in_unfinished_nodes(calls: Calls, steps: Sequence[Step]) -> Iterator[Doubt]:
+def _in_unfinished_nodes(calls: Calls, steps: Sequence[StoredStep]) -> Iterator[Doubt]:
     """Finished calls since the outermost graph's last move."""
     since: set[str] = set()
     for step in steps:
@@ -140,9 +140,9 @@ def _closing(items: Sequence[RunItem], doubts: Sequence[Doubt]) -> Iterator[Tool
         yield ToolResultItem(asked.agent, asked.call, "unknown" if began else "not_run", result)
 
 
-def _asked(target: str, steps: Sequence[Step]) -> list[RunItem]:
+def _asked(target: str, steps: Sequence[StoredStep]) -> list[RunItem]:
     """The prompt, unless it is no text or a guardrail may have blocked it."""
-    given = steps[0].outcome.load() if isinstance(steps[0].outcome, Value) else None
+    given = steps[0].outcome.load() if isinstance(steps[0].outcome, StoredValue) else None
     is_text = isinstance(given, str) or content_items(given)
     blocked = any(step.blocks for step in steps)
     return list(items_of(target, messages_of(given))) if is_text and not blocked else []
@@ -157,7 +157,7 @@ def _carry(
     for record in records:
         if isinstance(record, Summary) and record.carries:
             filtered.clear()
-        if not isinstance(record, Step):
+        if not isinstance(record, StoredStep):
             continue
         for move in record.moves:
             if (move.path[:-1] if kind == "swarm" else move.path) != path:

@@ -10,7 +10,7 @@ from haltwise.engine.doubts import Doubt, without
 from haltwise.engine.effects import Cut, Raised, Suspended
 from haltwise.engine.journal import labels
 from haltwise.engine.journal.carry import Path
-from haltwise.engine.journal.records import Begin, Record, Step, Summary
+from haltwise.engine.journal.records import Begin, Record, StoredStep, Summary
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
 from haltwise.states.errors import CheckpointError
@@ -57,7 +57,7 @@ class Calls:
     def take(self, record: Record) -> None:
         if isinstance(record, Begin):
             self._began(record)
-        elif isinstance(record, Step):
+        elif isinstance(record, StoredStep):
             self._stepped(record)
         elif isinstance(record, Summary):
             self._summarised(record)
@@ -82,7 +82,7 @@ class Calls:
             place, agent = self._places.get(begin.path), self.agents.get(begin.path)
             self.open[begin.id] = Doubt(*known, arguments, place=place, agent=agent)
 
-    def _stepped(self, step: Step) -> None:
+    def _stepped(self, step: StoredStep) -> None:
         outcome = step.outcome
         if isinstance(outcome, LLMResponse) and step.id in self.requests:
             self._replies[self.requests[step.id]] = outcome.calls
@@ -128,7 +128,7 @@ class Calls:
         same = (call.name, could_be[0].arguments)
         self.doubts = {k: d for k, d in self.doubts.items() if (d.name, d.arguments) != same}
 
-    def _stepped_unmarked(self, step: Step) -> None:
+    def _stepped_unmarked(self, step: StoredStep) -> None:
         outcome, could_be = step.outcome, self._unmarked.get(step.id, ())
         unstorable = isinstance(outcome, Raised) and isinstance(outcome.error, CheckpointError)
         if unstorable or (isinstance(outcome, Cut) and outcome is not Cut.SKIPPED):

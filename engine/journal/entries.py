@@ -21,8 +21,8 @@ from haltwise.engine.items import RunItem, ToolResultItem, items_of
 from haltwise.engine.journal.calls import Calls
 from haltwise.engine.journal.carry import Path
 from haltwise.engine.journal.codec import Json, load_value
-from haltwise.engine.journal.outcomes import Value
-from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, Summary, reading
+from haltwise.engine.journal.outcomes import StoredValue
+from haltwise.engine.journal.records import Begin, Record, StoredMove, StoredStep, Summary, reading
 from haltwise.engine.journal.unmarked import Unmarked
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
@@ -278,7 +278,7 @@ class _PromptReader:
             self._calls.take(record)
             if isinstance(record, Begin) and record.id in self._calls.open:
                 self._began(record)
-            elif isinstance(record, Step):
+            elif isinstance(record, StoredStep):
                 self._stepped(record)
             elif isinstance(record, Summary):
                 self._summarised(record)
@@ -326,13 +326,13 @@ class _PromptReader:
             self._values[digest] = begin.given
         return self._values.get(digest)
 
-    def _stepped(self, step: Step) -> None:
+    def _stepped(self, step: StoredStep) -> None:
         outcome = step.outcome
         if step.private:
             self._private.append(step.id.removesuffix("0"))
         if isinstance(outcome, LLMResponse):
             self._replies[self._calls.requests.get(step.id, ())] = _CallsOfReply(outcome.calls)
-        elif isinstance(outcome, Value):
+        elif isinstance(outcome, StoredValue):
             self._values[step.id] = outcome.data
         if step.kind == "step" and step.id in self._open:
             self._ended(self._open.pop(step.id), step)
@@ -352,14 +352,14 @@ class _PromptReader:
         rows = (r for each in tables if each["name"] == move.machine for r in each.get("rows", ()))
         return next((row.get("code", "") for row in rows if row["row"] == move.row), "")
 
-    def _ended(self, entry: Entry, step: Step) -> None:
+    def _ended(self, entry: Entry, step: StoredStep) -> None:
         outcome = step.outcome
         retry = isinstance(outcome, Raised) and isinstance(outcome.error, ToolRetry)
         if step.id in self._unmarked.unsure:
             entry.end("unknown")
         elif outcome is Cut.SKIPPED or (retry and entry.agent is not None):
             entry.end("unknown" if entry.key in self._repeats else None)
-        elif isinstance(outcome, Value):
+        elif isinstance(outcome, StoredValue):
             entry.end("ok", Stored(outcome.data, is_old=self._prompt.is_old))
         elif isinstance(outcome, Raised):
             entry.end("failed")

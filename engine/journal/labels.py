@@ -1,4 +1,4 @@
-"""The labels of the decisions that are read with no replay. They are stored, so none may change.
+"""The labels of the decisions that more than one module knows. They are stored, so none may change.
 
 One that ends in a space goes on with a name, an id or a path.
 """

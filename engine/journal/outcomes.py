@@ -35,7 +35,7 @@ from haltwise.states.guardrail import Verdict
 
 
 @dataclass(slots=True)
-class Value:
+class StoredValue:
     """A function's result, a prompt or an answer, which only its declared type can load."""
 
     data: Json
@@ -50,11 +50,11 @@ class NoVerdict:
 
 
 StoredOutcome = (
-    Cut | Suspended | Raised | LLMResponse | Verdict | NoVerdict | Decision | Value | None
+    Cut | Suspended | Raised | LLMResponse | Verdict | NoVerdict | Decision | StoredValue | None
 )
 """An outcome as far as it can be read with no definition. None if there is none, or it is withheld.
 
-An `Answer` holds a `Value`.
+An `Answer` holds a `StoredValue`.
 """
 
 
@@ -118,7 +118,7 @@ def withhold(record: Json) -> None:
 
 def read_outcome(data: Json) -> StoredOutcome:
     if "value" in data or "item" in data or "items" in data:
-        return Value(data)
+        return StoredValue(data)
     if "reply" in data:
         text, calls, native = load_reply(data["reply"])
         return LLMResponse(text, calls, None, "end", native, data.get("reasoning", ""))
@@ -138,9 +138,9 @@ def read_outcome(data: Json) -> StoredOutcome:
         case {"rejected": reason}:
             return Reject(reason)
         case {"answer": answer}:
-            return Answer(Value(answer))
+            return Answer(StoredValue(answer))
         case {"prompt": prompt}:
-            return Value(prompt)
+            return StoredValue(prompt)
     return None
 
 

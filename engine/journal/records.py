@@ -78,7 +78,7 @@ class Charged:
     alone: bool = False
 
 
-class Judgement(NamedTuple):
+class StoredVerdict(NamedTuple):
     """What a judge said of one value.
 
     Attributes:
@@ -112,7 +112,7 @@ class StoredMove(NamedTuple):
 
 @final
 @dataclass(slots=True)
-class Step:
+class StoredStep:
     """One step of the core: a start, an effect's outcome or a stop, and what followed from it.
 
     Attributes:
@@ -150,7 +150,7 @@ class Step:
     denied: Sequence[ToolDeniedEvent] = ()
     ids: Sequence[str] = ()
     reply: Sequence[Message] = ()
-    judged: Sequence[Judgement] = ()
+    judged: Sequence[StoredVerdict] = ()
     remembers: Sequence[tuple[tuple[str, ...], str]] = ()
 
     @property
@@ -180,7 +180,7 @@ class Summary:
     doubts: list[Doubt]
 
 
-Record = Begin | Charged | Step | Summary
+Record = Begin | Charged | StoredStep | Summary
 
 
 def read(stored: Sequence[Json], shared: Shared | None = None) -> list[Record]:
@@ -226,14 +226,14 @@ def _begin(data: Json, shared: Shared) -> Begin:
     return Begin(data["id"], path, name, None, *noted, "again" in data, get("node"))
 
 
-def _step(data: Json, shared: Shared) -> Step:
+def _step(data: Json, shared: Shared) -> StoredStep:
     moves = [*map(shared.load_move, data.get("moves", ()))]
     decided, failed = data.get("decided", _NOTHING), data.get("failed", _NOTHING)
     usual = data["t"], data["id"], data["at"], read_outcome(data), moves, decided, failed
     if _RARE_NAMES.isdisjoint(data):
-        return Step(*usual)
+        return StoredStep(*usual)
     rare = {name: _RARE_FIELDS[name](data[name]) for name in _RARE_NAMES.intersection(data)}
-    return Step(*usual, **rare, reply=reply_in(data))
+    return StoredStep(*usual, **rare, reply=reply_in(data))
 
 
 _READERS: Mapping[str, Callable[[Json, Shared], Record]] = {
@@ -255,8 +255,10 @@ _RARE_FIELDS: Mapping[str, Callable[[Any], Any]] = {
 _RARE_NAMES = frozenset(_RARE_FIELDS)
 
 
-def _judgement(path: list[str], name: str, side: str, checks: int | None, said: Any) -> Judgement:
-    return Judgement(tuple(path), name, side, checks, said and Verdict(*said))
+def _judgement(
+    path: list[str], name: str, side: str, checks: int | None, said: Any
+) -> StoredVerdict:
+    return StoredVerdict(tuple(path), name, side, checks, said and Verdict(*said))
 
 
 def reply_in(data: Json) -> list[Message]:
@@ -301,7 +303,7 @@ def _lost(data: Json, path: tuple[str, ...], model: str) -> Charge:
 
 def interrupts_in(records: Sequence[Record]) -> Iterator[Interrupt]:
     for record in records:
-        if type(record) is Step:
+        if type(record) is StoredStep:
             if type(record.outcome) is Suspended:
                 yield from record.outcome.interrupts
         elif type(record) is Summary:
@@ -312,7 +314,7 @@ def lost_requests(records: Sequence[Record], at: float) -> list[Charged]:
     """What to charge for the requests that began and were never settled."""
     unsettled: dict[str, tuple[Json, tuple[str, ...], str]] = {}
     for record in records:
-        if isinstance(record, Charged | Step):  # One that was never sent has no charge.
+        if isinstance(record, Charged | StoredStep):  # One that was never sent has no charge.
             unsettled.pop(record.id, None)
         elif isinstance(record, Begin) and record.reserved:
             unsettled[record.id] = record.reserved, record.path, record.name

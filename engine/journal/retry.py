@@ -12,13 +12,13 @@ from typing import NamedTuple
 from haltwise.engine.effects import Cut, Raised
 from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json
-from haltwise.engine.journal.outcomes import Value
+from haltwise.engine.journal.outcomes import StoredValue
 from haltwise.engine.journal.records import (
     Begin,
     Charged,
     Record,
     Shared,
-    Step,
+    StoredStep,
     dump_charge,
     reading,
 )
@@ -37,7 +37,7 @@ class Retry(NamedTuple):
     """
 
     records: list[Json]
-    finished: list[Step]
+    finished: list[StoredStep]
 
 
 def retry(prompt: StoredPrompt) -> Retry:
@@ -57,7 +57,7 @@ def retry(prompt: StoredPrompt) -> Retry:
             "Send a new prompt."
         )
     failure = later[0]
-    assert isinstance(failure, Step)
+    assert isinstance(failure, StoredStep)
     with reading():
         ends = [at for at, each in enumerate(prompt.records) if each["t"] == "step"]
         keep = next(at for at in reversed(ends) if prompt.records[at]["id"] == failure.id)
@@ -65,7 +65,7 @@ def retry(prompt: StoredPrompt) -> Retry:
     begun = {each.id for each in later if isinstance(each, Begin)}
     spent = [each for each in later if isinstance(each, Charged) and each.id in begun]
     charges = [dump_charge("ahead", "0", each.charge, Shared()) for each in spent]
-    finished = [each for each in later if isinstance(each, Step) and _is_result(each)]
+    finished = [each for each in later if isinstance(each, StoredStep) and _is_result(each)]
     return Retry([{"t": "retry", "keep": keep}, *charges], finished)
 
 
@@ -74,7 +74,7 @@ def _failures(records: Sequence[Record]) -> list[int]:
     requests = {each.id: each.path for each in records if isinstance(each, Begin) and each.reserved}
     found = []
     for at, step in enumerate(records):
-        if isinstance(step, Step) and step.kind == "step" and step.id in requests:
+        if isinstance(step, StoredStep) and step.kind == "step" and step.id in requests:
             ended = step.outcome
             is_lost = labels.LOST in step.decided
             failed = isinstance(ended, Raised) or ended is Cut.TIMED_OUT or is_lost
@@ -85,7 +85,7 @@ def _failures(records: Sequence[Record]) -> list[int]:
     return found
 
 
-def _is_result(step: Step) -> bool:
+def _is_result(step: StoredStep) -> bool:
     hint = isinstance(step.outcome, Raised) and isinstance(step.outcome.error, ToolRetry)
-    ended = hint or isinstance(step.outcome, Value) or step.outcome is Cut.SKIPPED
+    ended = hint or isinstance(step.outcome, StoredValue) or step.outcome is Cut.SKIPPED
     return step.kind == "step" and not step.withheld and ended

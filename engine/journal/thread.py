@@ -28,7 +28,7 @@ from haltwise.engine.journal.records import (
     Begin,
     Charged,
     Record,
-    Step,
+    StoredStep,
     damaged,
     read,
     reading,
@@ -134,7 +134,7 @@ class StoredPrompt(Standing):
 
     @property
     def transitions(self) -> list[TransitionEvent]:
-        steps = (each for each in self.read() if isinstance(each, Step))
+        steps = (each for each in self.read() if isinstance(each, StoredStep))
         return [move.as_event(step.at) for step in steps for move in step.moves]
 
     @property

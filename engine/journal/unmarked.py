@@ -15,7 +15,7 @@ from haltwise.engine.effects import Cut
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import ToolResultItem
 from haltwise.engine.journal.carry import Path
-from haltwise.engine.journal.records import Begin, Record, Step, Summary
+from haltwise.engine.journal.records import Begin, Record, StoredStep, Summary
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
 
@@ -33,7 +33,7 @@ class _FollowedReply:
 
     def __init__(self, path: Path, calls: list[tuple[ToolCall, str | None]]) -> None:
         self.path, self.calls = path, calls
-        self.news: list[Begin | Step] = []
+        self.news: list[Begin | StoredStep] = []
         self.asked: dict[str, Interrupt] = {}
 
 
@@ -69,9 +69,9 @@ class Unmarked:
         calls = [each for each in calls if each[1] != "rejected"]
         begun, cut_off = list[str](), list[str]()
         for record in reply.news:
-            if isinstance(record, Step) and record.asked in waiting:
+            if isinstance(record, StoredStep) and record.asked in waiting:
                 calls.insert(0, waiting.pop(record.asked))
-            elif isinstance(record, Step):
+            elif isinstance(record, StoredStep):
                 cut_off += [record.id] if record.id in begun else []
             elif record.name == name and record.input is not None:  # A later version resumed it.
                 calls = [each for each in calls if digest(each[0].arguments) != record.input]
@@ -112,7 +112,7 @@ def _replies(records: Sequence[Record], results: Sequence[ToolResultItem]) -> li
             paths[record.id] = record.path
             if record.path in latest:
                 latest[record.path].news.append(record)
-        elif isinstance(record, Step):
+        elif isinstance(record, StoredStep):
             path, outcome = paths.get(record.asked or record.id, ()), record.outcome
             if isinstance(outcome, LLMResponse):
                 latest[path] = _FollowedReply(path, list(may_have_begun(outcome.calls)))

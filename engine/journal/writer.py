@@ -16,7 +16,14 @@ from haltwise.budgets.ledger import Charge
 from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, RunCode
 from haltwise.engine.journal.codec import Json, Unstorable, dump_value
 from haltwise.engine.journal.outcomes import dump_outcome, withhold, without_text
-from haltwise.engine.journal.records import FORMAT, SCREENING, Shared, Step, dump_charge, encode
+from haltwise.engine.journal.records import (
+    FORMAT,
+    SCREENING,
+    Shared,
+    StoredStep,
+    dump_charge,
+    encode,
+)
 from haltwise.states.errors import CallbackError, CheckpointError
 from haltwise.states.outline import guardrails_in
 from haltwise.states.table import Edge
@@ -79,7 +86,7 @@ class Journal:
         self, outline: Any, shared: Shared, stored: Sequence[Json] = (), preface: Sequence[str] = ()
     ) -> None:
         self._preface = preface
-        self.expected: Step | None = None
+        self.expected: StoredStep | None = None
         self._expected_labels: Collection[str] = ()
         self.guardrails = guardrails_in(outline) if stored else {}
         self.records, self.taken = list(stored), len(stored)
@@ -167,7 +174,7 @@ class Journal:
 
     # Steps.
 
-    def expect(self, step: Step | None) -> Collection[str]:
+    def expect(self, step: StoredStep | None) -> Collection[str]:
         """Replay `step` next, or with None, go back to recording. Gives its decisions' labels."""
         self.expected, self._expected_labels = step, ()
         if step and (step.decided or step.failed):
@@ -291,7 +298,7 @@ def _named(prompt_id: str | None) -> Json:
     return {} if prompt_id is None else {"prompt_id": prompt_id}
 
 
-def _compare(step: Step, taken: list[tuple[Any, ...]]) -> None:
+def _compare(step: StoredStep, taken: list[tuple[Any, ...]]) -> None:
     """Guards may be renamed and rows renumbered, so long as the same moves are made."""
     stored, made = ([move[:5] for move in each] for each in (step.moves, taken))
     if stored != made:

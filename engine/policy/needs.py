@@ -43,7 +43,7 @@ class Sources:
         return all(each.follow() for each in self._results.values())
 
 
-class _Case:
+class _NeedsDecision:
     """One decision. It asks each function of the context once."""
 
     __slots__ = ("known", "site", "typed")
@@ -65,13 +65,13 @@ class _CallSource:
         self.tool = sources.catalog.family(source.tool, agent).calls
         self._filters = [_Alternatives(inner, sources, agent) for _, inner in source.filters]
 
-    def gives(self, value: Any, case: _Case) -> bool:
+    def gives(self, value: Any, case: _NeedsDecision) -> bool:
         for found in reversed(self.index.records(form(value), case.site)):
             if self.counts(found, case):
                 return True
         return False
 
-    def counts(self, found: Found, case: _Case) -> bool:
+    def counts(self, found: Found, case: _NeedsDecision) -> bool:
         if found.call.replaced or found.call.entry.status != "ok":
             return False
         for at, options in enumerate(self._filters):
@@ -93,13 +93,13 @@ class _Alternatives:
         self._anything, self._none, self._user = ANYTHING in every, NOTHING in every, USER in every
         self.has_free = any(each is not HUMAN and not isinstance(each, FromCalls) for each in every)
 
-    def give(self, value: Any, case: _Case) -> bool:
+    def give(self, value: Any, case: _NeedsDecision) -> bool:
         for each in self.calls:
             if each.gives(value, case):
                 return True
         return self.has_free and self.give_freely(value, case)
 
-    def give_freely(self, value: Any, case: _Case) -> bool:
+    def give_freely(self, value: Any, case: _NeedsDecision) -> bool:
         """With no earlier call."""
         if self._anything or value is None:
             return self._anything or self._none
@@ -132,7 +132,7 @@ class Needs:
 
     def unmet(self, arguments: Mapping[str, Any], site: Any, typed: Typed | None) -> Need | None:
         """The first that denies the call, or else the first that a human must waive."""
-        case, for_human = _Case(site, typed), []
+        case, for_human = _NeedsDecision(site, typed), []
         is_settled = not self._tied or self._one_record_has_all(arguments, case)
         for need, options in self._untied if is_settled else self._options:
             for value in values_at(arguments, need.path):
@@ -149,7 +149,7 @@ class Needs:
             for_human.append(odd if odd.human_may_waive else _first_waivable(tied))
         return for_human[0] if for_human else None
 
-    def _one_record_has_all(self, arguments: Mapping[str, Any], case: _Case) -> bool:
+    def _one_record_has_all(self, arguments: Mapping[str, Any], case: _NeedsDecision) -> bool:
         """The usual way in which tied needs are met, and a quick one to find."""
         if not self._of_one_tool:
             return False
@@ -173,7 +173,9 @@ def _first_waivable(tied: _Tied) -> Need:
     return next(need for need, _ in tied if need.human_may_waive)
 
 
-def _from_other_record(tied: _Tied, arguments: Mapping[str, Any], case: _Case) -> Need | None:
+def _from_other_record(
+    tied: _Tied, arguments: Mapping[str, Any], case: _NeedsDecision
+) -> Need | None:
     """The first need that cannot be met together with those before it. Each is met by itself."""
     odd = None
     while len(tied) > 1 and not _met_together(tied, arguments, case):
@@ -181,7 +183,7 @@ def _from_other_record(tied: _Tied, arguments: Mapping[str, Any], case: _Case) -
     return odd
 
 
-def _met_together(tied: _Tied, arguments: Mapping[str, Any], case: _Case) -> bool:
+def _met_together(tied: _Tied, arguments: Mapping[str, Any], case: _NeedsDecision) -> bool:
     for row in rows_at(arguments, [need.path for need, _ in tied]):
         choices = []
         for (_, options), value in zip(tied, row, strict=True):
@@ -196,7 +198,7 @@ def _met_together(tied: _Tied, arguments: Mapping[str, Any], case: _Case) -> boo
     return True
 
 
-def _agree(chosen: Sequence[tuple[_CallSource, Any]], case: _Case) -> bool:
+def _agree(chosen: Sequence[tuple[_CallSource, Any]], case: _NeedsDecision) -> bool:
     tools: dict[object, dict[object, list[tuple[_CallSource, Any]]]] = {}
     for each in chosen:
         tools.setdefault(each[0].tool, {}).setdefault(each[0].source.part, []).append(each)
@@ -207,7 +209,7 @@ def _agree(chosen: Sequence[tuple[_CallSource, Any]], case: _Case) -> bool:
     )
 
 
-def _in_one_record(wanted: Sequence[tuple[_CallSource, Any]], case: _Case) -> bool:
+def _in_one_record(wanted: Sequence[tuple[_CallSource, Any]], case: _NeedsDecision) -> bool:
     rarest, fewest = wanted[0][0], None
     for calls, value in wanted:
         records = calls.index.records(value, case.site)

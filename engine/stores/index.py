@@ -61,7 +61,7 @@ _RANGE = """
 _NO_LIMIT = 2**62
 
 
-class Index:
+class ThreadIndex:
     """The side of a connection that lists threads.
 
     Attributes:
@@ -156,7 +156,7 @@ class Index:
         return [*map(_load, current[: query.limit])]
 
 
-class Search:
+class Listing:
     """A listing under way.
 
     Attributes:
@@ -166,7 +166,7 @@ class Search:
         _can_write: False once an attempt to write to the index has failed.
     """
 
-    def __init__(self, index: Index, query: Query) -> None:
+    def __init__(self, index: ThreadIndex, query: Query) -> None:
         self._index, self._query = index, query
         self.page: list[ThreadInfo] | None = None
         self._changed: dict[int, ThreadInfo] = {}

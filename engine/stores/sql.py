@@ -91,7 +91,7 @@ class Database(Worker, SharedBalances):
         self.name = name
         self.claims: dict[int, _SQLClaim] = {}
         self._last: Changes | None = None
-        self.index, self._reader = index.Index(self), Reader(self)
+        self.index, self._reader = index.ThreadIndex(self), Reader(self)
         super().__init__()
 
     @abstractmethod
@@ -349,7 +349,7 @@ class SQLCheckpointer(Checkpointer):
         return await self._do(partial(self._database.follow, thread_id))
 
     async def threads(self, **filters: Unpack[Filters]) -> list[ThreadInfo]:
-        search = index.Search(self._database.index, Query.of(filters))
+        search = index.Listing(self._database.index, Query.of(filters))
         while search.page is None:
             await self._do(search.advance)
         return search.page

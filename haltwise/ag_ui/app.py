@@ -70,12 +70,12 @@ def chat_app(
     # So that a wrong option fails at startup.
     launch(Definition, target, "", options | {"if_paused": if_paused}, max_turns)
     service = Service(View(target, show_result), store, options, max_turns, if_paused)
-    endpoint = _Endpoint(service, caller, access, max_body)
+    endpoint = _ChatRoute(service, caller, access, max_body)
     return Starlette(routes=[Route("/", endpoint, methods=["POST"])])
 
 
 @dataclass(frozen=True, slots=True)
-class _Endpoint:
+class _ChatRoute:
     """The app's one route."""
 
     service: Service

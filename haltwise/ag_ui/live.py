@@ -28,7 +28,7 @@ from haltwise.states.swarm import Swarm
 
 
 @dataclass(slots=True)
-class _Reply:
+class _OpenReply:
     """The ids of what one agent is in the middle of.
 
     Attributes:
@@ -47,12 +47,12 @@ class _Reply:
     asked: dict[str, str] = field(default_factory=dict)
 
 
-class Live:
+class Translator:
     """A translator of one run's events. If the thread then says otherwise, a snapshot follows."""
 
     def __init__(self, view: View, ids: Ids, send: Callable[[ui.BaseEvent], None]) -> None:
         self._view, self._ids, self._send = view, ids, send
-        self._replies = defaultdict[tuple[str, ...], _Reply](_Reply)
+        self._replies = defaultdict[tuple[str, ...], _OpenReply](_OpenReply)
         self._state: dict[str, Any] = {}
 
     def take(self, event: Event) -> None:
@@ -82,7 +82,7 @@ class Live:
     def _send_state(self, **more: Any) -> None:
         self._send(ui.StateSnapshotEvent(snapshot={**self._state, "status": "running", **more}))
 
-    def _take_from(self, reply: _Reply, event: Event) -> None:
+    def _take_from(self, reply: _OpenReply, event: Event) -> None:
         if isinstance(event, ReasoningDeltaEvent | ToolArgumentsDeltaEvent):
             if reply.attempt not in (0, event.attempt):
                 self._end(reply)  # The pieces so far are void, and no snapshot will have them.
@@ -116,7 +116,7 @@ class Live:
             case RequestEvent() | RunItemEvent(item=MessageItem()):
                 self._end(reply)
 
-    def _start_call(self, reply: _Reply, tool: str, own: str) -> str:
+    def _start_call(self, reply: _OpenReply, tool: str, own: str) -> str:
         self._end_reasoning(reply)
         reply.message = parent = reply.message or self._ids.new("reply")
         reply.calls.append(made := self._ids.new_call(tool, own))
@@ -134,13 +134,13 @@ class Live:
                 )
             )
 
-    def _end_reasoning(self, reply: _Reply) -> None:
+    def _end_reasoning(self, reply: _OpenReply) -> None:
         if reply.reasoning:
             self._send(ui.ReasoningMessageEndEvent(message_id=reply.reasoning))
             self._send(ui.ReasoningEndEvent(message_id=reply.reasoning))
             reply.reasoning = None
 
-    def _end(self, reply: _Reply) -> None:
+    def _end(self, reply: _OpenReply) -> None:
         self._end_reasoning(reply)
         if reply.text:
             self._send(ui.TextMessageEndEvent(message_id=reply.text))

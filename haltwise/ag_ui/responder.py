@@ -18,7 +18,7 @@ from haltwise.ag_ui.access import Access
 from haltwise.ag_ui.client import Client
 from haltwise.ag_ui.errors import Refusal, code_of, run_error
 from haltwise.ag_ui.incoming import RunInput, decision_of, prompt_of
-from haltwise.ag_ui.live import Live
+from haltwise.ag_ui.live import Translator
 from haltwise.ag_ui.outbox import Outbox
 from haltwise.ag_ui.transcript import Ids, Transcript, View
 from haltwise.budgets.errors import UsageError
@@ -225,7 +225,7 @@ class Responder:
 
     async def _drive(self, call: Launch, ids: Ids) -> None:
         running, thread_id = self._service.running, self._access.thread_id
-        live = Live(self._service.view, ids, self._client.send)
+        live = Translator(self._service.view, ids, self._client.send)
         async with RunStream[Any](call) as stream:
             running[thread_id] = own = call.options.prompt_id, stream
             try:

@@ -33,7 +33,7 @@ from haltwise.withdrawn import without_blocked
 
 
 @dataclass(slots=True)
-class _Past:
+class _EarlierMessages:
     """The messages of a thread's prompts before its last, which no longer change."""
 
     prompts: int = 0
@@ -56,7 +56,7 @@ class View:
         self.shows_replies = isinstance(target, Agent) or all(
             isinstance(each, Agent) for each in target.reach if each.guardrails.output
         )
-        self.pasts = WeakKeyDictionary[Thread, _Past]()
+        self.pasts = WeakKeyDictionary[Thread, _EarlierMessages]()
 
     def result(self, item: ToolResultItem) -> str:
         """What the model is told of a failure or a denial is for the model alone."""
@@ -144,7 +144,7 @@ class Transcript:
 
     def __init__(self, view: View, thread: Thread) -> None:
         self._view, self._prompts = view, thread.prompts
-        self._past = past = view.pasts.setdefault(thread, _Past())
+        self._past = past = view.pasts.setdefault(thread, _EarlierMessages())
         self.ids, self._last = Ids(""), list[Json]()
         for number in range(past.prompts, len(thread.prompts)):
             past.messages += self._last

@@ -37,7 +37,7 @@ _NO_REPLY = (
 
 
 @dataclass(eq=False)
-class _Session:
+class _ClientSession:
     """One client of the SDK, which stays open until `unwanted` is set."""
 
     client: mcp.Client
@@ -46,7 +46,7 @@ class _Session:
     calls: int = 0
 
 
-class Connection:
+class ServerLink:
     """The link to a server for one `async with` block.
 
     Args:
@@ -63,8 +63,8 @@ class Connection:
         self._label, self._transport, self._secrets = label, transport, secrets
         self._timeout, self._group = timeout, group
         self._thread: int | None = threading.get_ident()
-        self._session: _Session | None = None
-        self._sessions: set[_Session] = set()
+        self._session: _ClientSession | None = None
+        self._sessions: set[_ClientSession] = set()
         self._opening = anyio.Lock()
         self.tools: Mapping[str, types.Tool] = {}
 
@@ -78,7 +78,7 @@ class Connection:
         for session in self._sessions:
             session.unwanted.set()
 
-    async def open(self, replacing: _Session | None = None) -> _Session:
+    async def open(self, replacing: _ClientSession | None = None) -> _ClientSession:
         """Start a session, unless another call has replaced that one already."""
         async with self._opening:
             if not self.usable:
@@ -90,7 +90,7 @@ class Connection:
             client = mcp.Client(
                 self._transport(), cache=None, client_info=about, validate_tool_results=False
             )
-            session = _Session(client)
+            session = _ClientSession(client)
             self._sessions.add(session)
             if problem := await self._group.start(self._hold, session):
                 hint = getattr(self._transport, "advice", "")
@@ -121,7 +121,7 @@ class Connection:
             raise OutcomeUnknown(message, tool=tool)
         raise MCPError(f"{self._label} failed: {problem}.")
 
-    async def _has_ended(self, session: _Session) -> bool:
+    async def _has_ended(self, session: _ClientSession) -> bool:
         transport = self._transport
         if isinstance(transport, HttpTransport) and not transport.has_sessions:
             return False
@@ -135,10 +135,10 @@ class Connection:
             return isinstance(error, sdk.SessionNotFoundError) or post.status == 400
         return False
 
-    def _is_current(self, session: _Session) -> bool:
+    def _is_current(self, session: _ClientSession) -> bool:
         return session.is_open and session is self._session
 
-    async def _hold(self, session: _Session, *, task_status: TaskStatus[str | None]) -> None:
+    async def _hold(self, session: _ClientSession, *, task_status: TaskStatus[str | None]) -> None:
         """The SDK's task groups live in this task, so their failures cannot cancel the block."""
         current_post.set(post := Post())
         problem: str | None = f"no answer in connect_timeout={self._timeout} s"

@@ -22,7 +22,7 @@ from haltwise.engine.driver.execution import execute
 from haltwise.engine.driver.launch import RunOptions, launch
 from haltwise.engine.driver.tasks import task_group
 from haltwise.engine.result import RunResult
-from haltwise.mcp.connection import Connection
+from haltwise.mcp.connection import ServerLink
 from haltwise.mcp.errors import MCPError, MCPToolError, Secrets
 from haltwise.mcp.results import error_text, output_of, value_schema
 from haltwise.mcp.tool import MCPTool, Remote
@@ -62,7 +62,7 @@ class MCPServer:
         self.name, self._transport, self._connect_timeout = name, transport, connect_timeout
         self._secrets = Secrets(secrets)
         self._block: AsyncExitStack | None = None
-        self._connection: Connection | None = None  # The latest. Its listing outlives its block.
+        self._connection: ServerLink | None = None  # The latest. Its listing outlives its block.
         self._remotes: dict[str, Remote] = {}
         self._listed: dict[str, types.Tool] = {}  # As when a tool was last made of each.
 
@@ -109,7 +109,7 @@ class MCPServer:
         self._block = block = AsyncExitStack()
         try:
             group = await block.enter_async_context(task_group())
-            connection = Connection(
+            connection = ServerLink(
                 repr(self), self._transport, self._secrets, self._connect_timeout, group
             )
             block.callback(connection.close)

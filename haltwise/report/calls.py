@@ -15,7 +15,7 @@ from typing import Any
 from haltwise.engine.content import digest
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import RunItem, ToolResultItem, results_in
-from haltwise.engine.journal.records import Begin, Record, Step, StoredMove, Summary
+from haltwise.engine.journal.records import Begin, Record, StoredMove, StoredStep, Summary
 from haltwise.engine.json_form import json_text
 from haltwise.providers.items import ToolCall
 from haltwise.providers.llm import LLMResponse
@@ -24,7 +24,7 @@ from haltwise.report.trail import Path
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class AskedCall:
     """One call that a model asked for.
 
     Attributes:
@@ -35,7 +35,7 @@ class Call:
     """
 
     written: ToolCall
-    reply: Step
+    reply: StoredStep
     path: Path
     place: int
     agent: str = ""
@@ -43,7 +43,7 @@ class Call:
     asked: bool = False
     denied: bool = False
     answered: bool = False
-    corrected_in: Step | None = None
+    corrected_in: StoredStep | None = None
     refusal: ToolResultItem | None = None
 
     @property
@@ -69,27 +69,27 @@ class CallIndex:
     """
 
     def __init__(self, records: Sequence[Record], items: Iterable[RunItem]) -> None:
-        self.of_reply: dict[str, list[Call]] = {}
-        self.of_effect: dict[str | Path, Call] = {}
-        self.of_agent: dict[str, Call] = {}
-        self.of_interrupt: dict[str, Call] = {}
-        self.of_denial: dict[tuple[str, str], Call] = {}
-        self._every: list[Call] = []
+        self.of_reply: dict[str, list[AskedCall]] = {}
+        self.of_effect: dict[str | Path, AskedCall] = {}
+        self.of_agent: dict[str, AskedCall] = {}
+        self.of_interrupt: dict[str, AskedCall] = {}
+        self.of_denial: dict[tuple[str, str], AskedCall] = {}
+        self._every: list[AskedCall] = []
         self._requests: dict[str, Path] = {}
-        self._latest: defaultdict[Path, list[Call]] = defaultdict(list)
+        self._latest: defaultdict[Path, list[AskedCall]] = defaultdict(list)
         for record in records:
             if isinstance(record, Begin):
                 self._began(record)
-            elif isinstance(record, Step):
+            elif isinstance(record, StoredStep):
                 self._stepped(record)
             elif isinstance(record, Summary):
                 self._paused(record.interrupts)
         self._find_refusals(items)
 
-    def _named(self, path: Path, name: str | None) -> list[Call]:
+    def _named(self, path: Path, name: str | None) -> list[AskedCall]:
         return [call for call in self._latest[path] if call.written.name == name]
 
-    def _with_id(self, path: Path, name: str | None, call_id: str) -> Call | None:
+    def _with_id(self, path: Path, name: str | None, call_id: str) -> AskedCall | None:
         """The journal does not have the new id of a reply's only call."""
         named = self._named(path, name)
         if len(self._latest[path]) > 1:
@@ -108,7 +108,7 @@ class CallIndex:
         if 0 <= place < len(self._latest[path]):
             self.of_effect[by] = self._latest[path][place]
 
-    def _start(self, path: Path, name: str, given: str | None) -> Call | None:
+    def _start(self, path: Path, name: str, given: str | None) -> AskedCall | None:
         """Version 0.1 kept no digest of the arguments, so only a tool's one call can be told."""
         named = self._named(path, name)
         if given is None:
@@ -121,10 +121,12 @@ class CallIndex:
             found.began = True
         return found
 
-    def _stepped(self, step: Step) -> None:
+    def _stepped(self, step: StoredStep) -> None:
         if isinstance(step.outcome, LLMResponse) and step.id in self._requests:
             path = self._requests[step.id]
-            calls = [Call(each, step, path, at) for at, each in enumerate(step.outcome.calls, 1)]
+            calls = [
+                AskedCall(each, step, path, at) for at, each in enumerate(step.outcome.calls, 1)
+            ]
             self.of_reply[step.id], self._latest[path] = calls, [*calls]
             self._every += calls
         elif isinstance(step.outcome, Approve) and step.outcome.arguments is not None:
@@ -142,7 +144,7 @@ class CallIndex:
             if call := self._with_id(denial.path, denial.tool, denial.call_id):
                 call.denied, self.of_denial[step.id, denial.call_id] = True, call
 
-    def _corrected(self, step: Step, arguments: str) -> None:
+    def _corrected(self, step: StoredStep, arguments: str) -> None:
         """The steps up to here keep the call as the model wrote it."""
         if was := self.of_interrupt.get(step.asked or ""):
             call = replace(
@@ -164,12 +166,12 @@ class CallIndex:
             if asked.id not in self.of_interrupt and (call := self._waiting_for(asked)):
                 call.asked, self.of_interrupt[asked.id] = True, call
 
-    def _waiting_for(self, asked: Interrupt) -> Call | None:
+    def _waiting_for(self, asked: Interrupt) -> AskedCall | None:
         """A stored interrupt may have no `call_id`. It has the arguments after validation."""
         if asked.call_id:
             return self._with_id(asked.path, asked.tool, asked.call_id)
 
-        def fit(call: Call) -> tuple[int, bool]:
+        def fit(call: AskedCall) -> tuple[int, bool]:
             shown = asked.arguments or {}
             return sum(shown.get(k) == v for k, v in call.arguments.items()), not call.asked
 

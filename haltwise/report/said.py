@@ -11,7 +11,7 @@ from haltwise.engine.effects import Cut, Raised, Suspended
 from haltwise.engine.events import ToolDeniedEvent
 from haltwise.engine.interrupts import Answer, Approve, Interrupt, Reject
 from haltwise.engine.items import ToolResultItem
-from haltwise.engine.journal.outcomes import NoVerdict, StoredOutcome, Value
+from haltwise.engine.journal.outcomes import NoVerdict, StoredOutcome, StoredValue
 from haltwise.engine.journal.records import StoredMove
 from haltwise.engine.json_form import json_text
 from haltwise.providers.llm import LLMResponse
@@ -86,7 +86,7 @@ def of_code(outcome: StoredOutcome, name: str) -> Said:
             return Said(kind, f"{name} {how}")
         case Suspended():
             return Said("pause", f"{name} stopped to ask a human")
-        case Value():
+        case StoredValue():
             return Said("tool", f"{name} returned", [("Result", shown(outcome))])
     return Said("tool", f"{name} finished")
 
@@ -156,7 +156,7 @@ def subject(asked: Interrupt) -> str:
     return asked.tool or "/".join(asked.path[1:] or asked.path)
 
 
-def shown(value: Value) -> str:
+def shown(value: StoredValue) -> str:
     return wording.value(value.data["value"] if "value" in value.data else value.load())
 
 

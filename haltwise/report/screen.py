@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from haltwise.engine.interrupts import Approve, Interrupt
 from haltwise.engine.items import MessageItem, RunItem, ToolCallItem, ToolResultItem
-from haltwise.engine.journal.records import Begin, Record, Step
+from haltwise.engine.journal.records import Begin, Record, StoredStep
 from haltwise.engine.journal.thread import StoredPrompt
 from haltwise.report import wording
 from haltwise.report.trail import Path
@@ -25,7 +25,7 @@ class Screen:
     """The filter of one prompt's steps."""
 
     def __init__(self, prompt: StoredPrompt, records: Sequence[Record]) -> None:
-        steps = [each for each in records if isinstance(each, Step)]
+        steps = [each for each in records if isinstance(each, StoredStep)]
         tripped = any(isinstance(error, GuardrailStop) for error in prompt.errors)
         paths = {each.id: each.path for each in records if isinstance(each, Begin)}
         # Whether a guardrail blocked something that any of its steps may quote.
@@ -38,7 +38,7 @@ class Screen:
     def shows(self, asked: Interrupt) -> bool:
         return not self._blocked or asked.id in self._open
 
-    def quote(self, step: Step, text: str, *, needs_no_guardrail: bool = False) -> str:
+    def quote(self, step: StoredStep, text: str, *, needs_no_guardrail: bool = False) -> str:
         """`text` is of that step. Gives it ready to show, or else why it is withheld."""
         text, outcome = wording.decoded(text), step.outcome
         is_correction = isinstance(outcome, Approve) and outcome.arguments is not None
@@ -48,11 +48,11 @@ class Screen:
         shown = own or not (self._blocked or unchecked) or text in self._kept
         return self.unless_private(step, text if shown else WITHHELD)
 
-    def unless_private(self, step: Step, text: str) -> str:
+    def unless_private(self, step: StoredStep, text: str) -> str:
         return PRIVATE if step.id.startswith(self._private) else text
 
 
-def _stopped(steps: Iterable[Step], paths: Mapping[str, Path]) -> bool:
+def _stopped(steps: Iterable[StoredStep], paths: Mapping[str, Path]) -> bool:
     """Whether a guardrail stopped a machine. A denial does where no model can be told of it."""
     denying: set[Path | None] = set()
     for step in steps:
@@ -70,7 +70,7 @@ def _stopped(steps: Iterable[Step], paths: Mapping[str, Path]) -> bool:
     return bool(denying)
 
 
-def _denied_a_run(steps: Iterable[Step], paths: Iterable[Path]) -> bool:
+def _denied_a_run(steps: Iterable[StoredStep], paths: Iterable[Path]) -> bool:
     """Whether a denied result came from a tool with runs inside, whose steps may hold it too."""
     denied = {(*each.path, each.tool) for step in steps for each in step.denied if each.ran}
     return bool(denied) and any(

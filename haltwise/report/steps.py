@@ -10,7 +10,7 @@ from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.journal.codec import Json
 from haltwise.engine.journal.records import StoredMove
 from haltwise.report import said, wording
-from haltwise.report.calls import Call, CallIndex
+from haltwise.report.calls import AskedCall, CallIndex
 from haltwise.report.said import Said
 from haltwise.report.screen import PRIVATE, WITHHELD, Screen
 from haltwise.report.trail import Marks, Path, Trail
@@ -61,7 +61,7 @@ class Steps:
         state = split(last.source if last.to == "done" else last.to)[0] if last else None
         return " · ".join(filter(None, ["/".join(path), agent, state and f"state {state}"]))
 
-    def naming(self, call: Call | None) -> Json:
+    def naming(self, call: AskedCall | None) -> Json:
         """The call on one line, and a link to the step that its arguments are from."""
         if call is None:
             return {}

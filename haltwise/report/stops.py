@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from haltwise.engine.effects import Cut, Raised
 from haltwise.engine.journal import labels
-from haltwise.engine.journal.records import Begin, Step, StoredMove
+from haltwise.engine.journal.records import Begin, StoredMove, StoredStep
 from haltwise.report.said import Said
 from haltwise.report.steps import Steps
 from haltwise.report.trail import Path
@@ -27,7 +27,7 @@ class Stops:
         self._steps, self._cancelled = steps, False
         self._under: defaultdict[Path, set[Path]] = defaultdict(set)
 
-    def take(self, step: Step, begun: Begin | None, number: int | None) -> None:
+    def take(self, step: StoredStep, begun: Begin | None, number: int | None) -> None:
         """Mark what a record stopped. `number` is that of its own step, if it has one."""
         steps = self._steps
         self._cancelled |= step.kind == "stop" and step.id == "0" and step.outcome is None
@@ -84,7 +84,7 @@ class Stops:
             self._under[path[:depth]].discard(path)
 
 
-def has_a_cause(step: Step) -> bool:
+def has_a_cause(step: StoredStep) -> bool:
     """Whether a budget refused something in this step, or a function such as a `when` raised."""
     decided = {label.partition("#")[0] for label in step.decided}
     no_room = any(k.startswith(labels.QUOTE) and v[0] == 0 for k, v in step.decided.items())

@@ -15,13 +15,13 @@ from haltwise.engine.interrupts import Interrupt
 from haltwise.engine.items import MessageItem, RunItem, results_in
 from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json
-from haltwise.engine.journal.outcomes import Value
+from haltwise.engine.journal.outcomes import StoredValue
 from haltwise.engine.journal.records import (
     Begin,
     Charged,
-    Judgement,
     Record,
-    Step,
+    StoredStep,
+    StoredVerdict,
     Summary,
     interrupts_in,
 )
@@ -85,7 +85,7 @@ class Timeline:
 
     # A record's own step.
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: StoredStep) -> None:
         self.steps.tick(step.at)
         begun = self._begun.pop(step.id, None) if step.kind == "step" else None
         asked = self._interrupts.get(step.asked or "")
@@ -114,14 +114,14 @@ class Timeline:
         self.stops.take(step, begun, number)
 
     def _words(
-        self, step: Step, begun: Begin | None, asked: Interrupt | None
+        self, step: StoredStep, begun: Begin | None, asked: Interrupt | None
     ) -> tuple[Said | None, Json]:
         """What to say of a record, if anything, and which call or question it is about."""
         outcome, about = step.outcome, Json()
         last = self._trail.last(begun.path) if begun else None
         is_summary = begun is not None and self._is_summariser(begun.path)
         if step.kind == "start":
-            text = said.shown(outcome) if isinstance(outcome, Value) else WITHHELD
+            text = said.shown(outcome) if isinstance(outcome, StoredValue) else WITHHELD
             words = Said("user", "Prompt", [("Prompt", text)])
         elif step.kind == "stop" and isinstance(outcome, Raised):
             words = Said("bad", "Stopped from outside", [("Error", describe(outcome.error))])
@@ -141,7 +141,7 @@ class Timeline:
             words = said.of_request(outcome, agent, is_summary=is_summary)
             if calls := self._calls.of_reply.get(step.id):
                 about = {"call": ", ".join(self.steps.naming(each)["call"] for each in calls[:8])}
-        elif begun.name.startswith(_CHORES) and isinstance(outcome, Value):
+        elif begun.name.startswith(_CHORES) and isinstance(outcome, StoredValue):
             return Said("quiet", f"Finished: {begun.name}") if step.moves else None, about
         else:
             words = said.of_code(outcome, _name(begun))
@@ -159,14 +159,14 @@ class Timeline:
         """Its path alone could also be that of a run under a tool called `summary`."""
         return aside_of(path) == "summary" and ("/".join(path[:-2]), path[-1]) in self._summarisers
 
-    def _judgement(self, step: Step, judged: Judgement) -> tuple[Said, Json]:
+    def _judgement(self, step: StoredStep, judged: StoredVerdict) -> tuple[Said, Json]:
         words = said.of_verdict(judged.verdict, f"Judge {judged.name}")
         parts = [(h, self._screen.unless_private(step, text)) for h, text in words.parts]
         about = {"call": f"the {judged.side} of {judged.path[-2]}"}
         about |= self.steps.naming(self._calls.of_effect.get(judged.path))
         return words._replace(parts=parts), about
 
-    def _without_effect(self, step: Step) -> Said | None:
+    def _without_effect(self, step: StoredStep) -> Said | None:
         """The start of a nested run, or the end of a wait, which matters only if anything moved."""
         if re.search(r"\D0$", step.id):
             return Said("quiet", "A nested run began")
@@ -183,7 +183,7 @@ class Timeline:
 
     # What followed from it, and has no record of its own.
 
-    def _refused_reply(self, step: Step, path: Path | None) -> None:
+    def _refused_reply(self, step: StoredStep, path: Path | None) -> None:
         """A reply may wait for an input guardrail, so a later step can be the one to refuse it."""
         if path and isinstance(step.outcome, LLMResponse) and step.outcome.stop == "end":
             self._replies[path] = step.outcome.text
@@ -196,7 +196,7 @@ class Timeline:
                 title = f"The reply of {move.machine} was not accepted"
                 self.steps.add_at(move.path, Said("bad", title, [("Reason", reason)]))
 
-    def _unrun_calls(self, step: Step) -> None:
+    def _unrun_calls(self, step: StoredStep) -> None:
         for call in self._calls.of_reply.get(step.id, ()):
             if call.refusal and not call.denied:
                 self.steps.add_at(call.path, said.of_refusal(call.refusal), self.steps.naming(call))
@@ -210,11 +210,11 @@ class Timeline:
                 denial.path, said.of_denial(denial, reason), self.steps.naming(denied)
             )
 
-    def _ended_agents(self, step: Step) -> None:
+    def _ended_agents(self, step: StoredStep) -> None:
         for note in step.calls:
             call = self._calls.of_agent.get(note["key"])
             if call and note.get("status") == "ok" and note.get("output"):
-                result = self._screen.quote(step, said.shown(Value(note["output"])))
+                result = self._screen.quote(step, said.shown(StoredValue(note["output"])))
                 words = Said("tool", f"{call.written.name} returned", [("Result", result)])
                 self.steps.add(words, self.steps.naming(call))
 
@@ -261,16 +261,16 @@ def _closing_answers(records: Sequence[Record]) -> set[str]:
     for record in records:
         if isinstance(record, Summary):
             answers.clear()
-        elif isinstance(record, Step) and record.asked:
+        elif isinstance(record, StoredStep) and record.asked:
             answers.add(record.id)
-        elif isinstance(record, Step) and (record.kind, record.id) == ("stop", "0"):
+        elif isinstance(record, StoredStep) and (record.kind, record.id) == ("stop", "0"):
             return set() if record.hard or record.outcome else answers
     return set()
 
 
 def _summarisers(records: Sequence[Record]) -> Iterator[tuple[str, str]]:
     """The path of each agent that had a summary made, and the name of the one that made it."""
-    for step in (each for each in records if isinstance(each, Step)):
+    for step in (each for each in records if isinstance(each, StoredStep)):
         for label, need in step.decided.items():
             if label.startswith(labels.PREPARE) and need[0] == "summary":
                 yield re.sub(r"#\d+$", "", label.removeprefix(labels.PREPARE)), need[1]

@@ -39,7 +39,7 @@ _CONDITIONS: dict[str, Callable[[Any], until.Until]] = {
 }
 
 
-class _Later:
+class _AgentByName:
     """An agent of the file as a handoff's target, which is how a cycle can be built."""
 
     def __init__(self, name: str, made: Mapping[str, Any]) -> None:
@@ -196,7 +196,7 @@ class Builder:
     def _later(self, value: Value) -> Any:
         if not self._is_agent(value.data):
             return self._an_agent(value)
-        return self._shared.setdefault((0, value.data), _Later(value.data, self._made))
+        return self._shared.setdefault((0, value.data), _AgentByName(value.data, self._made))
 
     def _table(self, owner: Value, places: Mapping[str, Value], *, handoffs: bool) -> list[Row]:
         if DONE.name in places:

@@ -105,7 +105,7 @@ class Replica:
             used = TokenUsage(*record["used"]) if "used" in record else None
             outcome = outcome_of(effect, read_outcome(record))
             if isinstance(outcome, Raised) and isinstance(outcome.error, LLMError):
-                outcome = Raised(outcome.error.with_usage(used))
+                outcome.error.note_usage(used)
             elif isinstance(outcome, Returned) and used:
                 outcome = Returned(replace(outcome.value, usage=used))
         self.run.feed(effect, outcome)

@@ -15,7 +15,7 @@ from haltwise.states.definition import Definition
 from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.sources import Source
 from haltwise.states.policy.values import as_number, values_at
-from haltwise.testing.call_log import Call, CallLog
+from haltwise.testing.call_log import CallLog, LoggedCall
 from haltwise.testing.origins import Origins
 from haltwise.testing.permits import NeedsCheck, attempt, keys_of, overdrawn
 from haltwise.testing.watch import POLICIES, Broken
@@ -62,14 +62,14 @@ class Audit(CallLog):
         self._rules = rules
         self.broken: dict[Rule, str] = {}
 
-    def _has_policy(self, call: Call) -> bool:
+    def _has_policy(self, call: LoggedCall) -> bool:
         return bool(call.agent and call.code.policy and not self.is_twin)
 
-    def dispatched(self, call: Call) -> None:
+    def dispatched(self, call: LoggedCall) -> None:
         if self._has_policy(call):
             call.note_refusal(NeedsCheck(self, call).unmet() or "")
 
-    def started(self, call: Call, *, just_now: bool) -> None:
+    def started(self, call: LoggedCall, *, just_now: bool) -> None:
         if self._has_policy(call):
             # Needs are judged before the input guardrails, and again only after an approval.
             refusal = None if call.approved else call.refusal
@@ -81,7 +81,7 @@ class Audit(CallLog):
             if problem := self._broken_by_start(rule, call):
                 self.broken[rule.given] = f"{call} started, {problem}."
 
-    def finished(self, call: Call) -> None:
+    def finished(self, call: LoggedCall) -> None:
         for rule in self._rules_of(call):
             if problem := self._broken_by_end(rule, call):
                 self.broken[rule.given] = problem
@@ -91,7 +91,7 @@ class Audit(CallLog):
         given = attempt(tool.shape.parse, item.call.arguments.strip() or "{}")
         if self.is_twin or given is None or self.has_hidden_calls or not self.is_exact:
             return
-        call = Call(tool, agent, tool.name, (), {**tool.defaults, **given}, self.now)
+        call = LoggedCall(tool, agent, tool.name, (), {**tool.defaults, **given}, self.now)
         plain = all(isinstance(each, str | int | float) for each in call.arguments.values())
         is_barred = tool.policy and (
             NeedsCheck(self, call, strict=True).unmet() or overdrawn(self, call)
@@ -99,11 +99,11 @@ class Audit(CallLog):
         if plain and not is_barred:
             raise Broken(POLICIES, f"{call} was denied, though its policy permits it.")
 
-    def _rules_of(self, call: Call) -> list[DataRule]:
+    def _rules_of(self, call: LoggedCall) -> list[DataRule]:
         unbroken = (rule for rule in self._rules if rule.given not in self.broken)
         return [rule for rule in unbroken if call.is_of(rule.covers)]
 
-    def _broken_by_start(self, bound: DataRule, call: Call) -> str | None:
+    def _broken_by_start(self, bound: DataRule, call: LoggedCall) -> str | None:
         rule = bound.given
         if rule.kind == "approved" and not call.approved:
             return "and no human had approved it"
@@ -116,7 +116,7 @@ class Audit(CallLog):
                 return f"and {value!r} leads back to no origin"
         return None
 
-    def _broken_by_end(self, bound: DataRule, call: Call) -> str | None:
+    def _broken_by_end(self, bound: DataRule, call: LoggedCall) -> str | None:
         """Counts wait for the end of a call, as one that raises `ToolRetry` has had no effect."""
         rule = bound.given
         made = [
@@ -137,7 +137,7 @@ class Audit(CallLog):
         return None
 
 
-def _lacks_argument(call: Call, rule: Rule) -> bool:
+def _lacks_argument(call: LoggedCall, rule: Rule) -> bool:
     """A rule may cover tools and nodes that have no such argument, and so cannot keep it."""
     takes = call.code.shape.schema.schema.get("properties", ()) if call.agent else ()
     return any(path[0] not in (*takes, *call.arguments) for path in rule.paths)

@@ -44,7 +44,7 @@ UNSEEN: Any = object()
 
 
 @dataclass(eq=False)
-class Call:
+class LoggedCall:
     """One call of a tool or node. Times are counts of the outcomes and answers so far.
 
     Attributes:
@@ -111,34 +111,34 @@ class CallLog(ABC):
     def __init__(self, target: Definition, originals: Mapping[int, Any] = {}) -> None:
         self.catalog, self._originals = Catalog.of(target), originals
         self.is_twin = bool(originals)
-        self.calls: list[Call] = []
+        self.calls: list[LoggedCall] = []
         self.prompts: list[Any] = []
         self.has_hidden_calls = False
-        self._open: dict[Path, dict[str, Call]] = {}
+        self._open: dict[Path, dict[str, LoggedCall]] = {}
         self._replies: dict[Path, tuple[int, Agent[Any], int]] = {}
         self._starting: dict[tuple[Path, str], int] = {}
         self._approved: set[tuple[Path, str | None]] = set()
-        self._last: dict[Path, Call] = {}
+        self._last: dict[Path, LoggedCall] = {}
 
     def note_hidden_call(self) -> None:
         self.has_hidden_calls = True
 
     @abstractmethod
-    def dispatched(self, call: Call) -> None:
+    def dispatched(self, call: LoggedCall) -> None:
         """Its input guardrails begin."""
 
     @abstractmethod
-    def started(self, call: Call, *, just_now: bool) -> None:
+    def started(self, call: LoggedCall, *, just_now: bool) -> None:
         """An agent's tool shows only in its first effect, which may have had to wait."""
 
     @abstractmethod
-    def finished(self, call: Call) -> None: ...
+    def finished(self, call: LoggedCall) -> None: ...
 
     @abstractmethod
     def denied_at_once(self, agent: Agent[Any], item: ToolResultItem) -> None:
         """It was the outermost agent's only call, and nothing has happened since the reply."""
 
-    def calls_of(self, named: ToolRef, near: Any = None) -> list[Call]:
+    def calls_of(self, named: ToolRef, near: Any = None) -> list[LoggedCall]:
         members = self.catalog.family(named, near).members
         return [call for call in self.calls if call.is_of(members)]
 
@@ -163,7 +163,7 @@ class CallLog(ABC):
         named = [call for call in self.calls if call.name == ask.tool]
         for call in [each for each in named if each.shown == ask.arguments] or named:
             if isinstance(decision, Answer):
-                self.calls.append(told := Call(**vars(call)))
+                self.calls.append(told := LoggedCall(**vars(call)))
                 told.status, told.output, told.holds = "answered", decision.value, False
                 told.asked = told.ended = self.now
             else:
@@ -192,7 +192,7 @@ class CallLog(ABC):
         elif isinstance(effect, RunTool | RunNode):
             self._code_ended(call, effect, outcome)
 
-    def _code_ended(self, call: Call, effect: Effect, outcome: Outcome) -> None:
+    def _code_ended(self, call: LoggedCall, effect: Effect, outcome: Outcome) -> None:
         if isinstance(outcome, Returned):
             value = outcome.value
             call.output = snapshot(call.code.value_of(value) if call.agent else value)
@@ -214,7 +214,9 @@ class CallLog(ABC):
         if code and isinstance(effect, RunNode):  # A twin has a function for a question too.
             names = [*signature_of(code.fn).parameters][code.takes_ctx :][: code.arity]
             given = dict.fromkeys(names, snapshot(effect.value))
-            call = Call(code, None, effect.name, effect.path, given, self.now, effect.frame.context)
+            call = LoggedCall(
+                code, None, effect.name, effect.path, given, self.now, effect.frame.context
+            )
             self._open[effect.path] = {"": call}
             self._start(call, effect.idempotency_key, just_now=True)
         for run in reversed([each for each in effect.frame.lineage() if isinstance(each, ToolRun)]):
@@ -234,12 +236,14 @@ class CallLog(ABC):
     def _original(self, part: object) -> Any:
         return self._originals.get(id(part), part)
 
-    def _new_call(self, run: ToolRun) -> Call:
+    def _new_call(self, run: ToolRun) -> LoggedCall:
         tool, agent = self._original(run.tool), self._original(run.machine.agent)
         given = snapshot({**run.tool.defaults, **run.arguments})
-        return Call(tool, agent, run.name, run.path, given, self._replies.get(run.path, (0,))[0])
+        return LoggedCall(
+            tool, agent, run.name, run.path, given, self._replies.get(run.path, (0,))[0]
+        )
 
-    def _start(self, call: Call, key: str, *, just_now: bool) -> None:
+    def _start(self, call: LoggedCall, key: str, *, just_now: bool) -> None:
         call.key = key
         # A twin's code is idempotent only so that it need not ask. Each of its calls is a new one.
         for earlier in () if self.is_twin else self.calls:
@@ -264,7 +268,7 @@ class CallLog(ABC):
             case events.RunItemEvent(item=ToolResultItem() as item):
                 self._item(event.path, item)
 
-    def _finish(self, call: Call, status: str) -> None:
+    def _finish(self, call: LoggedCall, status: str) -> None:
         call.status, call.ended, self._last[call.path] = status, self.now, call
         self.finished(call)
 
@@ -276,12 +280,12 @@ class CallLog(ABC):
         elif agent and item.status == "denied" and (at, count, len(path)) == (self.now, 1, 1):
             self.denied_at_once(agent, item)
 
-    def _call_of(self, effect: Effect) -> Call | None:
+    def _call_of(self, effect: Effect) -> LoggedCall | None:
         if isinstance(effect, RunNode):
             return self._open.get(effect.path, {}).get("")
         return self._call_in(effect.frame)
 
-    def _call_in(self, frame: object) -> Call | None:
+    def _call_in(self, frame: object) -> LoggedCall | None:
         if not isinstance(frame, ToolRun):
             return None
         return self._open.get(frame.path, {}).get(frame.call.id)

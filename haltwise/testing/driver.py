@@ -16,7 +16,7 @@ from haltwise.engine.run import Run
 T = TypeVar("T")
 
 
-class Driver(ABC):
+class VirtualDriver(ABC):
     """A driver on a virtual clock. It asks the store, and a subclass says how other effects end.
 
     Attributes:

@@ -20,7 +20,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from haltwise.states.hints import layers
-from haltwise.testing.memory import Record, records_in
+from haltwise.testing.memory import Fields, records_in
 
 _ENTRIES, _DEPTH = 12, 4
 """How much of a container is read, and how far down."""
@@ -40,9 +40,9 @@ def constants(fn: Any) -> Iterator[Any]:
             yield each
 
 
-def records_of(fn: Any) -> list[Record]:
+def records_of(fn: Any) -> list[Fields]:
     """The records that a tool's code can reach, and its literal words as one more."""
-    found: list[Record] = []
+    found: list[Fields] = []
     for name, value in _named_by(fn):
         data = _plain(value if name else [e for e in value if " " not in str(e)], _DEPTH)
         if isinstance(data, dict) and not any(isinstance(e, dict | list) for e in data.values()):

@@ -21,7 +21,7 @@ from haltwise.states.schema.unwrap import referred
 from haltwise.testing.dice import Dice, T
 
 Json = Mapping[str, Any]
-Record = tuple[tuple[str, Any], ...]
+Fields = tuple[tuple[str, Any], ...]
 """Values that belong together, such as one order's, each with the name of its field."""
 
 _WORD = re.compile(r"\w(?:[\w@.+-]*\w)?")
@@ -29,7 +29,7 @@ _MOST = 200
 """Records in a memory, and words of a text."""
 
 
-def records_in(value: Any, name: str = "") -> Iterator[Record]:
+def records_in(value: Any, name: str = "") -> Iterator[Fields]:
     """The records in a JSON value. The key of a dict may be a value too, as an order's id is."""
     if isinstance(value, list):
         if own := tuple((name, each) for each in value if _is_scalar(each)):
@@ -56,7 +56,7 @@ def is_useful(result: Message) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _records_in_text(text: str) -> tuple[Record, ...]:
+def _records_in_text(text: str) -> tuple[Fields, ...]:
     try:
         return tuple(records_in(json.loads(text)))
     except (ValueError, RecursionError):
@@ -66,17 +66,17 @@ def _records_in_text(text: str) -> tuple[Record, ...]:
         return (tuple(("", word) for word in telling or dict.fromkeys([text[:_MOST], *words])),)
 
 
-class Memory:
+class ModelMemory:
     """One model's memory of one thread.
 
     Args:
         elsewhere: What other threads were shown, which this one adds to.
     """
 
-    def __init__(self, dice: Dice, elsewhere: list[Record]) -> None:
+    def __init__(self, dice: Dice, elsewhere: list[Fields]) -> None:
         self._dice, self._elsewhere = dice, elsewhere
         self._others = elsewhere[:]
-        self._seen: list[Record] = []
+        self._seen: list[Fields] = []
         self._calls: dict[str, list[str]] = {}
         self._asked: dict[str, ToolCall] = {}
         self._messages: dict[int, Message] = {}
@@ -116,7 +116,7 @@ class Memory:
             given[name] = self._near(given[name])
         return given
 
-    def arguments(self, fresh: Any, tool: Schema, known: Sequence[Record], wants: Json) -> Any:
+    def arguments(self, fresh: Any, tool: Schema, known: Sequence[Fields], wants: Json) -> Any:
         """`fresh`, with values that it knows in place of some.
 
         Args:
@@ -205,7 +205,7 @@ def _at_least(least: int, options: Sequence[T], scores: Sequence[int]) -> list[T
 
 
 @lru_cache(maxsize=1024)
-def _labels(record: Record) -> frozenset[str]:
+def _labels(record: Fields) -> frozenset[str]:
     """Words that an argument which takes one of these fields may have in its name."""
     return _words(*(f"{name} email" if "@" in str(value) else name for name, value in record))
 

@@ -8,7 +8,7 @@ from typing import Any
 from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.sources import ANYTHING, HUMAN, FromCalls, Source
 from haltwise.states.policy.values import Path, values_at
-from haltwise.testing.call_log import UNSEEN, Call, CallLog
+from haltwise.testing.call_log import UNSEEN, CallLog, LoggedCall
 from haltwise.testing.permits import NeedsCheck, comparable, is_source, records, same, stands_in
 
 
@@ -22,7 +22,7 @@ class Origins:
         _is_open: Some result was out of sight, so any value may lead back.
     """
 
-    def __init__(self, log: CallLog, call: Call, origins: Sequence[Source | Member]) -> None:
+    def __init__(self, log: CallLog, call: LoggedCall, origins: Sequence[Source | Member]) -> None:
         self._log, self._call, self._human = log, call, HUMAN in origins and not log.is_twin
         self._sources = [each for each in origins if isinstance(each, Source)]
         self._tools = [each for each in origins if isinstance(each, Member)]
@@ -48,7 +48,7 @@ class Origins:
         values = values_at(self._call.arguments, path)
         return [each for each in values if not self._leads_back(each, self._call)]
 
-    def _leads_back(self, value: Any, call: Call) -> bool:
+    def _leads_back(self, value: Any, call: LoggedCall) -> bool:
         if value is None or self._is_open or (self._human and call.approved):
             return True
         if any(NeedsCheck(self._log, call).gives(each, value) for each in self._sources):
@@ -62,7 +62,7 @@ class Origins:
             for each in self._values.values()
         )
 
-    def _arguments_lead_back(self, call: Call) -> bool:
+    def _arguments_lead_back(self, call: LoggedCall) -> bool:
         policy = getattr(call.code, "policy", None)
         needs = policy.needs if policy else ()
         paths = [each.path for each in needs if ANYTHING not in each.source.alternatives]
@@ -71,7 +71,7 @@ class Origins:
         is_tied = any(each is not None for each in values)
         return is_tied and all(self._leads_back(each, call) for each in values)
 
-    def _take_kept_records(self, call: Call) -> None:
+    def _take_kept_records(self, call: LoggedCall) -> None:
         for source in self._reads_of(call):
             if source.filters and call.output is UNSEEN:
                 self._is_open = True
@@ -80,13 +80,13 @@ class Origins:
                     if all(e is not None and self._leads_back(e, self._call) for e in values):
                         self._add(record.values)
 
-    def _take(self, call: Call, found: list[Any]) -> None:
+    def _take(self, call: LoggedCall, found: list[Any]) -> None:
         self._is_open |= call.output is UNSEEN
         for source in self._reads_of(call):  # A path may be a function, or name a property.
             found += [record.values for record in records(source, call)]
         self._add(found)
 
-    def _reads_of(self, call: Call) -> list[FromCalls]:
+    def _reads_of(self, call: LoggedCall) -> list[FromCalls]:
         family = self._log.catalog.family
         of_results = (each for each in self._reads if each.side == "result")
         return [each for each in of_results if call.is_of(family(each.tool).members)]

@@ -32,7 +32,7 @@ from haltwise.states.policy.sources import (
 )
 from haltwise.states.policy.values import Path, as_number, is_list, rows_at, values_at
 from haltwise.states.run_table import tool_event
-from haltwise.testing.call_log import UNSEEN, Call, CallLog, snapshot
+from haltwise.testing.call_log import UNSEEN, CallLog, LoggedCall, snapshot
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(E[+-]\d{1,4})?", re.ASCII)
 _INSTANT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)", re.ASCII)
@@ -46,7 +46,7 @@ class NeedsCheck:
     the doubt, unless the check is `strict`.
     """
 
-    def __init__(self, log: CallLog, call: Call, *, strict: bool = False) -> None:
+    def __init__(self, log: CallLog, call: LoggedCall, *, strict: bool = False) -> None:
         self._log, self._call, self._strict = log, call, strict
 
     def unmet(self) -> str | None:
@@ -83,7 +83,9 @@ class NeedsCheck:
             return any(same(each, value) for each in values_at(given))
         return False
 
-    def _records_with(self, source: FromCalls, value: Any) -> Iterator[tuple[Call, int | None]]:
+    def _records_with(
+        self, source: FromCalls, value: Any
+    ) -> Iterator[tuple[LoggedCall, int | None]]:
         """Each call that gives the value, with the place in its result if that is a list."""
         if self._log.has_hidden_calls and not self._strict:
             yield self._call, None
@@ -103,14 +105,14 @@ class NeedsCheck:
             return any(type(each) is type(value) and each == value for each in given)
         return any(same(each, value) for each in given)
 
-    def _is_kept(self, source: FromCalls, record: Record) -> bool:
+    def _is_kept(self, source: FromCalls, record: PartOfCall) -> bool:
         return all(
             self.gives(inner, field)
             for (_, inner), values in zip(source.filters, record.fields, strict=True)
             for field in values
         )
 
-    def _is_stale(self, call: Call, calls: Sequence[Call], source: FromCalls) -> bool:
+    def _is_stale(self, call: LoggedCall, calls: Sequence[LoggedCall], source: FromCalls) -> bool:
         """Of calls with equal arguments, or with `last_call` of all, only the newest counts."""
         for other in calls:
             if other is call or other.ended is None or not other.holds:
@@ -165,7 +167,7 @@ def _typed(prompts: Sequence[Any]) -> Iterator[str]:
             yield part if isinstance(part, str) else part.text
 
 
-def is_source(call: Call, *, strict: bool = False) -> bool:
+def is_source(call: LoggedCall, *, strict: bool = False) -> bool:
     """Whether its result is a source: a failed login is none."""
     if call.status not in ("ok", "answered") or call.output is None or call.output is False:
         return False
@@ -180,7 +182,7 @@ def is_source(call: Call, *, strict: bool = False) -> bool:
     return any(attempt(guard.fn, *[snapshot(call.output)][: guard.arity]) for guard in plain)
 
 
-class Record(NamedTuple):
+class PartOfCall(NamedTuple):
     """A part of a call, as one source reads it.
 
     Attributes:
@@ -193,7 +195,7 @@ class Record(NamedTuple):
     fields: list[list[Any]]
 
 
-def records(source: FromCalls, call: Call) -> Iterator[Record]:
+def records(source: FromCalls, call: LoggedCall) -> Iterator[PartOfCall]:
     whole = call.arguments if source.side == "argument" else call.output
     is_many = is_list(whole) and not source.pick
     # With "orders.id" where "orders.owner", each order is kept or left by itself.
@@ -205,7 +207,7 @@ def records(source: FromCalls, call: Call) -> Iterator[Record]:
             if source.pick:
                 picked = attempt(source.pick, snapshot(part))
                 values = values_at(list(picked) if isinstance(picked, Iterator) else picked)
-            yield Record(at, values, fields)
+            yield PartOfCall(at, values, fields)
 
 
 def _stem(paths: Sequence[Path]) -> Path:
@@ -224,7 +226,7 @@ def attempt(fn: Callable[..., Any], *arguments: Any) -> Any:
 # Claims.
 
 
-def overdrawn(log: CallLog, call: Call) -> str | None:
+def overdrawn(log: CallLog, call: LoggedCall) -> str | None:
     """What the call would claim and cannot have, if anything."""
     policy, family = call.code.policy, log.catalog.family(call.code).members
     held = [each for each in log.calls if each.holds]
@@ -248,7 +250,7 @@ def overdrawn(log: CallLog, call: Call) -> str | None:
     return None
 
 
-def _sharing(key: Key, call: Call) -> list[Key]:
+def _sharing(key: Key, call: LoggedCall) -> list[Key]:
     """The keys of the call's tool that share their values with `key`."""
     policy = getattr(call.code, "policy", None)
     return [each for each in policy.keys if each.name == key.name] if policy and key.name else []

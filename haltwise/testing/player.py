@@ -39,7 +39,7 @@ from haltwise.states.graph import Graph
 from haltwise.states.guardrail import Verdict
 from haltwise.states.run_table import parse_event
 from haltwise.testing.audit import Audit, data_rules
-from haltwise.testing.driver import Driver
+from haltwise.testing.driver import VirtualDriver
 from haltwise.testing.scripted import Reply, ScriptedLLM, call, response_of
 from haltwise.testing.twin import ITEMS, Decisions, admission, answer, entry, twin_of
 
@@ -71,7 +71,7 @@ def _nested(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return whole
 
 
-class Player(Driver):
+class Player(VirtualDriver):
     """A driver that ends each of a twin's effects as a trace says.
 
     Attributes:

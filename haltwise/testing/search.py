@@ -58,7 +58,7 @@ def fuzz(
     require_count("runs", runs, optional=False)
     require_count("seed", seed, 0, optional=False)
     subject = Subject(target, options)
-    search = _Search(subject, runs, seed)
+    search = _Fuzzing(subject, runs, seed)
     failure = search.generate(runs) if script is None else search.follow(script)
     if failure is None and must_finish:
         failure = search.find_loop()
@@ -95,7 +95,7 @@ def assert_terminates(
     return report
 
 
-class _Search:
+class _Fuzzing:
     """The generated runs of one call to `fuzz`.
 
     Half of them go on from a waypoint that few have reached, or that has a row not yet taken.

@@ -37,7 +37,7 @@ from haltwise.states.agent import Agent
 from haltwise.states.context import RunContext
 from haltwise.states.errors import CheckpointError, ToolRetry
 from haltwise.states.guardrail import Verdict
-from haltwise.testing.driver import Driver, on_own_loop
+from haltwise.testing.driver import VirtualDriver, on_own_loop
 from haltwise.testing.memory import is_useful
 from haltwise.testing.oracle import Oracle
 from haltwise.testing.pauses import confirm, decide, interrupt_for, supersede
@@ -61,7 +61,7 @@ MAX_STEPS = 100_000
 """A run that takes more steps than this counts as one that never halts."""
 
 
-class Simulation(Driver):
+class Simulation(VirtualDriver):
     """A driver of one thread by steps. `perform` raises `Broken` as soon as a check fails.
 
     Attributes:

@@ -21,7 +21,7 @@ from haltwise.states.guardrail import Verdict
 from haltwise.states.swarm import Swarm
 from haltwise.states.tool import FunctionTool, ToolLike, tool_name
 from haltwise.testing.dice import Dice
-from haltwise.testing.memory import Memory
+from haltwise.testing.memory import ModelMemory
 from haltwise.testing.report import transcript
 from haltwise.testing.scripted import Reply, ScriptedLLM
 from haltwise.testing.simulation import Simulation
@@ -100,7 +100,7 @@ def _model(draw: Callable[..., Any], rates: tuple[int, ...] = (0, 15, 40)) -> Mo
         return memory.arguments(draw(_VALUES.of_schema(tool.schema)), tool, (), {})
 
     dice = _dice(draw)
-    memory = Memory(dice, [])
+    memory = ModelMemory(dice, [])
     habit, mischief = dice.one_of(HABITS), dice.one_of(rates)
     return Model(dice, habit, mischief, memory, arguments, answer)
 

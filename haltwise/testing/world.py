@@ -23,7 +23,7 @@ from haltwise.states.policy.sources import FromCalls, Source
 from haltwise.states.policy.values import Path
 from haltwise.testing.dice import Dice
 from haltwise.testing.judges import allows, judging_of, verdict_on
-from haltwise.testing.memory import Memory, Record
+from haltwise.testing.memory import Fields, ModelMemory
 from haltwise.testing.permits import attempt
 from haltwise.testing.simulation import Simulation
 from haltwise.testing.steps import MODES, RUN, Step, name_in_script
@@ -72,7 +72,7 @@ class Model:
     dice: Dice
     habit: str
     mischief: int
-    memory: Memory
+    memory: ModelMemory
     arguments: Callable[[Schema], Any]
     answer: Callable[[LLMRequest], str]
     unlisted: Sequence[Schema] = ()
@@ -136,7 +136,7 @@ class Experience:
     """
 
     sources: dict[tuple[str, str], Strategy] = field(default_factory=dict)
-    seen: list[Record] = field(default_factory=list)
+    seen: list[Fields] = field(default_factory=list)
     allowing: dict[str, str] = field(default_factory=dict)
 
 
@@ -158,7 +158,7 @@ class World:
         )
         habit = "helpful" if cooperative else dice.one_of(HABITS)
         unlisted = [tool.shape.schema for tool in all_tools(subject.target)]
-        memory = Memory(dice, experience.seen)
+        memory = ModelMemory(dice, experience.seen)
         self._model = Model(
             dice, habit, mischief, memory, self._arguments, self._answer, unlisted, subject.involved
         )

@@ -1,7 +1,8 @@
 """What the adapters need of an HTTP library, and each event loop's connections.
 
-A `Pool` holds one event loop's connections to one URL's server. On asyncio it is aiohttp's, which
-costs less than half of httpx2's CPU. Trio, SOCKS proxies and a user's own client take httpx2.
+A `ConnectionPool` holds one event loop's connections to one URL's server. On asyncio it is
+aiohttp's, which costs less than half of httpx2's CPU. Trio, SOCKS proxies and a user's own client
+take httpx2.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ class Response(Protocol):
         """Give the connection back if the reply was read to its end, or else close it."""
 
 
-class Pool(Protocol):
+class ConnectionPool(Protocol):
     """The connections that requests share."""
 
     async def post(
@@ -75,7 +76,7 @@ class _Pools:
 
     def __init__(self, loop: Any) -> None:
         self.loop = loop
-        self.by_server: dict[Server, Pool] = {}
+        self.by_server: dict[Server, ConnectionPool] = {}
         self.borrowed: WeakSet[Any] = WeakSet()
         self.process = os.getpid()
         self.lifetime = self._live()
@@ -103,7 +104,7 @@ def running_loop() -> object:
     return task.get_loop() if task else anyio.lowlevel.current_token().native_token
 
 
-async def pool_for(endpoint: Endpoint, client: httpx2.AsyncClient | None) -> Pool:
+async def pool_for(endpoint: Endpoint, client: httpx2.AsyncClient | None) -> ConnectionPool:
     """The running loop's pool for `endpoint`'s server, or else one around the user's `client`."""
     loop = running_loop()
     pools = _LOOPS.get(loop)
@@ -123,7 +124,7 @@ async def pool_for(endpoint: Endpoint, client: httpx2.AsyncClient | None) -> Poo
     return pool
 
 
-def _open(loop: object, server: Server) -> Pool:
+def _open(loop: object, server: Server) -> ConnectionPool:
     scheme, host, direct = server
     proxy = None if direct else _proxy(scheme, host)
     trust = (os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))

@@ -36,7 +36,7 @@ class AiohttpPool:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers=HEADERS,
             proxy=proxy,
-            response_class=_Response,
+            response_class=_ClosingResponse,
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT),
         )
         # aiohttp's own limit on reading sets two timers for each request, and starts only once
@@ -97,7 +97,7 @@ def _is_readable(transport: asyncio.Transport) -> bool:
     return bool(poller.poll(0))
 
 
-class _Response(aiohttp.ClientResponse):
+class _ClosingResponse(aiohttp.ClientResponse):
     """A response whose connection is not kept if its server is known to hang up."""
 
     async def start(self, connection: Connection) -> Self:

@@ -20,7 +20,7 @@ from haltwise.budgets.errors import UsageError
 from haltwise.providers.errors import ErrorKind, LLMError
 from haltwise.providers.local import convert
 from haltwise.providers.local.cache import sha256
-from haltwise.providers.local.spec import Report, Source
+from haltwise.providers.local.spec import Report, WeightsSource
 
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _SIGN_IN = "If it is private or gated, accept its terms on the hub and set HF_TOKEN."
@@ -36,7 +36,7 @@ _UNREACHABLE: tuple[ErrorKind, str] = (
 )
 
 
-def fetch(source: Source, folder: Path, report: Report) -> None:
+def fetch(source: WeightsSource, folder: Path, report: Report) -> None:
     """Leave the model in `folder` as GGUF: the repository's own, or converted."""
     report(f"Looking up {source.name}", 0, 0)
     with _explained(source):
@@ -58,7 +58,7 @@ def fetch(source: Source, folder: Path, report: Report) -> None:
     shutil.rmtree(scratch)
 
 
-def choose_gguf(source: Source, names: Sequence[str]) -> list[str]:
+def choose_gguf(source: WeightsSource, names: Sequence[str]) -> list[str]:
     """The one model that `source.file` picks, in all its parts. Empty if there is no GGUF."""
     models: dict[str, list[str]] = {}
     for name in sorted(names):
@@ -84,7 +84,9 @@ def choose_gguf(source: Source, names: Sequence[str]) -> list[str]:
     )
 
 
-def _download(source: Source, files: list[RepoFile], folder: Path, report: Report) -> list[Path]:
+def _download(
+    source: WeightsSource, files: list[RepoFile], folder: Path, report: Report
+) -> list[Path]:
     label, total, done = f"Downloading {source.name}", sum(file.size for file in files), 0
 
     class Bar(tqdm):
@@ -130,7 +132,7 @@ def _intact(path: Path, file: RepoFile) -> bool:
 
 
 @contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def _explained(source: WeightsSource) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub client, its HTTP library and Xet share no base class.
@@ -141,7 +143,7 @@ def _explained(source: Source) -> Iterator[None]:
         raise _failure(source, cause, status) from error
 
 
-def _failure(source: Source, cause: str, status: int | None) -> LLMError:
+def _failure(source: WeightsSource, cause: str, status: int | None) -> LLMError:
     kind, advice = _REFUSALS.get(status or 0, _UNREACHABLE)
     return LLMError(
         f"Could not download {source.name} ({cause.rstrip('.')}). {advice} "

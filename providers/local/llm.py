@@ -15,7 +15,7 @@ from haltwise.providers.local import process
 from haltwise.providers.local.forced import complete_forced, needs_forcing
 from haltwise.providers.local.markers import without_markers
 from haltwise.providers.local.process import LocalServer
-from haltwise.providers.local.spec import Spec, parse_source
+from haltwise.providers.local.spec import ServerSpec, parse_source
 
 _FREE = Price(input=0, output=0)
 
@@ -53,7 +53,7 @@ class LocalLLM(Adapter):
         require_count("max_output_tokens", max_output_tokens, optional=False)
         require_count("threads", threads)
         cache = None if cache_dir is None else os.path.realpath(os.path.expanduser(cache_dir))
-        self._spec = Spec(parse_source(model, file, revision), context_size, threads, cache)
+        self._spec = ServerSpec(parse_source(model, file, revision), context_size, threads, cache)
         self._max_output_tokens = max_output_tokens
 
     def __repr__(self) -> str:

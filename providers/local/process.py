@@ -18,7 +18,7 @@ import anyio
 
 from haltwise.budgets.errors import HaltwiseError, UsageError
 from haltwise.providers.errors import LLMError
-from haltwise.providers.local.spec import MARK, Spec
+from haltwise.providers.local.spec import MARK, ServerSpec
 
 _POLL_SECONDS = 0.05
 _LOG_LINES = 6
@@ -62,10 +62,10 @@ class _Progress:
                 sys.stderr.write("\n")
 
 
-class _Worker:
+class _ServerProcess:
     """One child process, and the thread that starts it and reads it until it ends."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: ServerSpec) -> None:
         self.spec = spec
         self.server: LocalServer | None = None
         self.failure: dict[str, Any] | None = None
@@ -143,15 +143,15 @@ class _Worker:
 
 
 _lock = threading.RLock()
-_workers: dict[Spec, _Worker] = {}
+_workers: dict[ServerSpec, _ServerProcess] = {}
 
 
-async def start(spec: Spec) -> LocalServer:
+async def start(spec: ServerSpec) -> LocalServer:
     """The server for `spec`, started if none is running."""
     with _lock:
         worker = _workers.get(spec)
         if worker is None or worker.failure:
-            worker = _workers[spec] = _Worker(spec)
+            worker = _workers[spec] = _ServerProcess(spec)
             worker.thread.start()
         worker.enter()
     try:
@@ -166,7 +166,7 @@ async def start(spec: Spec) -> LocalServer:
             worker.leave()
 
 
-def stop(spec: Spec) -> None:
+def stop(spec: ServerSpec) -> None:
     """Stop the server for `spec`, if there is one, and wait until its process has gone."""
     with _lock:
         worker = _workers.pop(spec, None)

@@ -22,7 +22,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class WeightsSource:
     """Where a model's weights are: a repository on the hub or, if `on_disk`, an absolute path."""
 
     name: str
@@ -32,10 +32,10 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class ServerSpec:
     """The settings of a local server. Models with equal ones share it."""
 
-    source: Source
+    source: WeightsSource
     context_size: int
     threads: int | None
     cache_dir: str | None
@@ -43,7 +43,7 @@ class Spec:
 
 def parse_source(
     model: str | os.PathLike[str] | None, file: str | None, revision: str | None
-) -> Source:
+) -> WeightsSource:
     name = DEFAULT_MODEL if model is None else model
     for option, value in (("file", file), ("revision", revision)):
         if value is not None and not (isinstance(value, str) and value):
@@ -53,7 +53,7 @@ def parse_source(
     ):
         if file or revision:
             raise UsageError(f"file and revision are for hub models, and {name!r} is a path.")
-        return Source(os.path.realpath(os.path.expanduser(name)), on_disk=True)
+        return WeightsSource(os.path.realpath(os.path.expanduser(name)), on_disk=True)
     match = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if match is None:
         raise UsageError(
@@ -64,7 +64,7 @@ def parse_source(
     if file and suffix:
         raise UsageError(f"{name!r} already picks a file. Leave out file={file!r}.")
     pinned = DEFAULT_REVISION if repo == DEFAULT_MODEL else None
-    return Source(repo, file=file or suffix, revision=revision or pinned)
+    return WeightsSource(repo, file=file or suffix, revision=revision or pinned)
 
 
 def _is_path(name: str) -> bool:

@@ -1,6 +1,6 @@
 """The child process: it gets the model, serves it, and ends when its standard input closes.
 
-Its one line of input is the `Spec` and the key. Its output is described at `spec.MARK`.
+Its one line of input is the `ServerSpec` and the key. Its output is described at `spec.MARK`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 
 from haltwise.budgets.errors import UsageError
 from haltwise.providers.errors import LLMError
-from haltwise.providers.local.spec import DEFAULT_MODEL, MARK, Source, Spec
+from haltwise.providers.local.spec import DEFAULT_MODEL, MARK, ServerSpec, WeightsSource
 
 _LOG_ERRORS_ONLY = 1
 _PROMPT_CACHE_MIB = 512
@@ -23,7 +23,7 @@ _PROMPT_CACHE_MIB = 512
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     key = order.pop("key")
-    spec = Spec(source=Source(**order.pop("source")), **order)
+    spec = ServerSpec(source=WeightsSource(**order.pop("source")), **order)
     # The pipe closes however the parent ends, so not even SIGKILL leaves a server behind.
     watch = threading.Thread(target=_exit_with_parent)
     watch.start()
@@ -49,7 +49,7 @@ def _send(**message: object) -> None:
     os.write(sys.stdout.fileno(), f"\n{MARK}{json.dumps(message)}\n".encode())
 
 
-def _serve(spec: Spec, key: str) -> Any:
+def _serve(spec: ServerSpec, key: str) -> Any:
     # Threads that spin for one another all but stop once anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
@@ -81,7 +81,7 @@ def _serve(spec: Spec, key: str) -> Any:
     return xllamacpp.Server(params)
 
 
-def _model_file(spec: Spec) -> Path:
+def _model_file(spec: ServerSpec) -> Path:
     source = spec.source
     path = Path(source.name)
     if source.on_disk and not path.is_dir():

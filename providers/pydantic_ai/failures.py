@@ -46,8 +46,8 @@ def classified(model_name: str) -> Iterator[None]:
     except Exception as raised:
         if (error := _llm_error(raised)) is None:
             raise
-        words = failures.in_one_line(scrubbed(str(error)))
-        raise error.with_message(f"{model_name}: {words}") from None
+        error.reword(f"{model_name}: {failures.in_one_line(scrubbed(str(error)))}")
+        raise error from None
 
 
 def _llm_error(raised: Exception) -> LLMError | None:
@@ -79,8 +79,10 @@ def _api_error(raised: exceptions.ModelAPIError) -> LLMError:
         said = str(error) if error.status else raised.message
         error = LLMError(said, kind=kind, status=error.status, retry_after=error.retry_after)
     if raised.retry_after is not None:  # Gemini states it in the body.
-        error = error.with_retry_after(raised.retry_after)
-    return error.in_stream() if raised.in_stream else error
+        error.note_retry_after(raised.retry_after)
+    if raised.in_stream:
+        error.note_in_stream()
+    return error
 
 
 def _body(raised: exceptions.ModelAPIError) -> Any:

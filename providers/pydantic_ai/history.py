@@ -21,7 +21,7 @@ from haltwise.providers.wire.reply import replay
 from haltwise.providers.wire.values import dump
 
 
-class Conversation:
+class TranslatedHistory:
     """The messages of one request as `model` is to get them, and the `origin` of its reply."""
 
     def __init__(self, model: Model, request: LLMRequest, tools: Sequence[Schema]) -> None:

@@ -15,7 +15,7 @@ from haltwise.providers.errors import LLMError
 from haltwise.providers.families import family_of
 from haltwise.providers.llm import LLMRequest, Schema
 from haltwise.providers.pydantic_ai.boto import boto_client
-from haltwise.providers.pydantic_ai.history import Conversation
+from haltwise.providers.pydantic_ai.history import TranslatedHistory
 from haltwise.providers.wire import sendable
 from haltwise.providers.wire.extra_body import extend, output_cap
 from haltwise.providers.wire.origin import Origin
@@ -44,7 +44,7 @@ def translate(request: LLMRequest, model: Model) -> tuple[Json, Origin, str | No
         parameters.output_object = OutputObjectDefinition(
             output.schema, name=output.name, description=output.description, strict=False
         )
-    history = Conversation(model, request, tools)
+    history = TranslatedHistory(model, request, tools)
     options = {"model_settings": settings, "model_request_parameters": parameters}
     return {"messages": history.messages, **options}, history.origin, output_tool
 

@@ -191,12 +191,12 @@ class HTTPAdapter(BilledAdapter):
                 await response.aclose()
         except LLMError as error:
             if error.usage and reply:
-                error.with_usage(self._costed(error.usage, reply.tier, config))
+                error.note_usage(self._costed(error.usage, reply.tier, config))
             words = in_one_line(without_secrets(str(error), headers))
             if error.status and (field := rejected_field(error, config.extra_body)):
-                error.on_setting(field)
+                error.blame_setting(field)
                 words += f" (Check {field!r} in extra_body.)"
-            error.with_message(f"{self.name} at {writer.endpoint.host}: {words}")
+            error.reword(f"{self.name} at {writer.endpoint.host}: {words}")
             raise
         return self._with_cost(answer, reply.tier, config)
 

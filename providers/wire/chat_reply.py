@@ -32,7 +32,7 @@ _REASONING_FIELDS = {name for vendor in VENDORS.values() for name in vendor.reas
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
-class _Call:
+class _ArrivingCall:
     """A tool call whose fragments are still arriving."""
 
     id = name = ""
@@ -101,8 +101,8 @@ class ChatReply(Reply):
         self._tag = _ThinkTag()
         self._text: list[str] = []
         self._refusal: list[str] = []
-        self._calls: list[_Call] = []
-        self._by_index: dict[object, _Call] = {}
+        self._calls: list[_ArrivingCall] = []
+        self._by_index: dict[object, _ArrivingCall] = {}
         self._reasoning: dict[str, list[Any]] = {}
         self._begun = False
 
@@ -216,7 +216,7 @@ class ChatReply(Reply):
         if call is None or (
             name and call.name and (call_id != call.id if call_id else index is None)
         ):
-            call = self._by_index[index] = _Call(len(self._calls))
+            call = self._by_index[index] = _ArrivingCall(len(self._calls))
             self._calls.append(call)
         arguments = function.get("arguments")
         text = dump(arguments).decode() if isinstance(arguments, dict) else string(arguments)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from haltwise.providers.errors import LLMError
-from haltwise.providers.families import Family
+from haltwise.providers.families import ModelFamily
 from haltwise.providers.llm import LLMRequest
 from haltwise.providers.wire.values import Json, dump, nested
 
@@ -57,7 +57,7 @@ def reasoning_effort(extra: Mapping[str, Any]) -> Any:
     return extra.get("reasoning_effort") or nested(extra, "reasoning", "effort")
 
 
-def reasoning_is_on(family: Family, extra: Mapping[str, Any]) -> bool:
+def reasoning_is_on(family: ModelFamily, extra: Mapping[str, Any]) -> bool:
     asked = reasoning_effort(extra) or nested(extra, "thinking", "type")
     return asked not in ("none", "disabled") if asked else family.reasons
 

@@ -138,12 +138,12 @@ class AgentFlow(Flow):
     def opening(self) -> Iterator[Move]:
         first, *others = self.first_seats()
         ops = (require(self._active, lambda seat: seat in (None, first)),) * self.remembers
-        yield self.take_up(first).after(ops)
+        yield self.take_up(first).prepend(ops)
         if not self.root:
             yield abruptly(FAILED)
         for seat in others if self.remembers else ():
-            move = self.take_up(seat).after((require(self._active, partial(is_, seat)),))
-            yield move.needing(seat.entered(seat.plan.first))
+            move = self.take_up(seat).prepend((require(self._active, partial(is_, seat)),))
+            yield move.require_entry(seat.entered(seat.plan.first))
 
     def first_seats(self) -> list[Seat]:
         """The one that a thread begins with, and those that a later prompt may."""
@@ -168,9 +168,10 @@ class AgentFlow(Flow):
         leaving = {edge.row.source for edge in plan.table.edges if edge.row and edge.handoff}
         for left in plan.stages.values():
             if self.members or self.remembers or left.declared_handoffs or left.name in leaving:
-                for stage in {left: 0, plan.at_next_prompt(left) if self.goes_on else left: 0}:
+                later = plan.at_next_prompt(left) if self.goes_on else left
+                for stage in dict.fromkeys((left, later)):
                     move = self._begin(seat, stage, _parked_in(var, stage), unpark)
-                    yield move.after(length=1).needing(seat.entered(left))
+                    yield move.prepend(length=1).require_entry(seat.entered(left))
 
     def _begin(self, seat: Seat, stage: Stage, *ops: Op) -> Move:
         return seat.move(("guardrail_in", seat, stage), ops=ops, seen=(seat.entered(stage),))
@@ -203,7 +204,7 @@ class AgentFlow(Flow):
         offered = put(ASKED, stage.offered)
         (edge,) = seat.on(stage, "llm_step", "calls")
         for _, move in self._dispatch(seat, stage):
-            yield move.after((offered, *edge.ops), (calls,))
+            yield move.prepend((offered, *edge.ops), (calls,))
         yield seat.move(seat.at(edge.to), LINE, calls, ops=edge.ops)
         yield from stops(edge, self.end(FAILED, seat, stage), calls, path=seat.path)
         yield seat.move(("invalid", seat, stage), 2 * LINE, TraceStep("invalid", state))
@@ -216,7 +217,7 @@ class AgentFlow(Flow):
     def tool_exec(self, seat: Seat, stage: Stage) -> Iterator[Move]:
         yield from self._next_turn(seat, stage, "tool_exec", "results")
         for name, move in self._dispatch(seat, stage):
-            yield move.after((_offered(name),), length=1)
+            yield move.prepend((_offered(name),), length=1)
 
     def handoff(self, seat: Seat, stage: Stage, prompted: bool, handoff: Handoff) -> Iterator[Move]:
         target = handoff.agent
@@ -312,7 +313,7 @@ class AgentFlow(Flow):
         yield from try_row(seat.name, edge, taken, onward, failed)
         if turn:  # A row that cannot be paid for does not fall through to the next.
             spent = self._no_turn_left(seat, stage, *allowing(edge))
-            yield spent.after(steps=taken.steps[: bool(edge.guard)])
+            yield spent.prepend(steps=taken.steps[: bool(edge.guard)])
 
     # Tools.
 
@@ -344,7 +345,7 @@ class AgentFlow(Flow):
             # To a rule, a timeout or any other end with no result looks the same as ToolRetry.
             failing = ("failed",) if name in stage.moving else ()
             for move in self._outcomes(seat, stage, tool, "ok", "retry", *failing):
-                yield move.after(ops, seen=(start,))
+                yield move.prepend(ops, seen=(start,))
         # With no row to take it, a call that does not start is as good as no call.
         for status, can_be in (("rejected", asks_human), ("denied", denied_before_start)):
             if seat.on(stage, "tool_exec", tool_event(status, name)) and can_be(tool):
@@ -409,7 +410,7 @@ class AgentFlow(Flow):
         yield from self.moves(("prompt", seat, stage, how == UNFINISHED))
 
     def prompt(self, seat: Seat, stage: Stage, cancelled: bool) -> Iterator[Move]:
-        yield self.resume(seat, stage).prompting(cancelled)
+        yield self.resume(seat, stage).begin_prompt(cancelled)
 
     def resume(self, seat: Seat, stage: Stage) -> Move:
         return self._begin(seat, seat.plan.at_next_prompt(stage))

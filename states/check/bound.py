@@ -38,7 +38,7 @@ from haltwise.states.check.worst import (
     TOOL_CALLS,
     TURNS,
     ZERO,
-    Meter,
+    Measurer,
     Worst,
     weights,
 )
@@ -56,7 +56,7 @@ COARSE_SIZE = 60_000
 
 def bound_of(root: Child, survey: Survey, max_input_tokens: int | None) -> Bound:
     usual, resumed = (
-        _Bounder(survey, Meter(max_input_tokens, lost)).of_child(root, INF, False)
+        _Bounder(survey, Measurer(max_input_tokens, lost)).of_child(root, INF, False)
         for lost in (0, MAX_LOST_REQUESTS)
     )
     return _as_bound(usual, _as_bound(resumed, None))
@@ -85,7 +85,7 @@ def _as_bound(worst: Worst, resumed: Bound | None) -> Bound:
 
 def most_starts(root: Child, survey: Survey, codes: frozenset[Code]) -> float:
     """An upper bound on how often these tools and nodes start for one prompt."""
-    return _Bounder(survey, Meter(None, 0), codes).of_child(root, INF, False).total[TOOL_CALLS]
+    return _Bounder(survey, Measurer(None, 0), codes).of_child(root, INF, False).total[TOOL_CALLS]
 
 
 class _Bounder:
@@ -94,7 +94,9 @@ class _Bounder:
     Given `only`, it counts nothing but the starts of those tools and nodes, as tool calls.
     """
 
-    def __init__(self, survey: Survey, meter: Meter, only: frozenset[Code] | None = None) -> None:
+    def __init__(
+        self, survey: Survey, meter: Measurer, only: frozenset[Code] | None = None
+    ) -> None:
         self._survey, self._meter, self._only = survey, meter, only
         self._known: dict[tuple[object, ...], Worst] = {}
         self._open: set[Flow] = set()

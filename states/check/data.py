@@ -22,7 +22,7 @@ from haltwise.states.policy.sources import HUMAN, USER
 from haltwise.states.policy.values import EXACT, Path
 
 
-class Call(NamedTuple):
+class CallInBreach(NamedTuple):
     """A call in a breach, with the arguments that matter."""
 
     code: Code
@@ -37,7 +37,7 @@ class Breach(NamedTuple):
     """
 
     why: str
-    calls: Sequence[Call]
+    calls: Sequence[CallInBreach]
     is_only_way: bool = True
 
 
@@ -65,7 +65,7 @@ class BreachFinder:
         for use in self._uses:
             if gap := way.gap(use, path):
                 calls = [
-                    Call(each.code, example(each, [at] if at else [], number))
+                    CallInBreach(each.code, example(each, [at] if at else [], number))
                     for number, (each, at) in enumerate(gap.calls, 1)
                 ]
                 yield Breach(gap.why, calls, len(calls) == 1)
@@ -90,7 +90,9 @@ class BreachFinder:
                 else:
                     continue
                 both = enumerate((first, second), 1)
-                yield Breach(why, [Call(u.code, example(u, per, at, per)) for at, u in both])
+                yield Breach(
+                    why, [CallInBreach(u.code, example(u, per, at, per)) for at, u in both]
+                )
 
     def _total(self) -> Iterator[Breach]:
         (path,), (most,), (name,) = self._rule.paths, self._rule.values, self._rule.arguments
@@ -103,11 +105,11 @@ class BreachFinder:
             has = f"no max_total on {name}" if limit is None else f"a max_total of {limit}"
             amounts = {path: over if limit is None else min(limit, over)}
             yield Breach(
-                f"{use.name} has {has}", [Call(use.code, example(use, (), 1, (), amounts))]
+                f"{use.name} has {has}", [CallInBreach(use.code, example(use, (), 1, (), amounts))]
             )
         calls, reached = [], Decimal(0)
         for number, (use, limit) in enumerate(_separate_totals(self._index, within, path), 1):
-            calls.append(Call(use.code, example(use, (), number, (), {path: limit})))
+            calls.append(CallInBreach(use.code, example(use, (), number, (), {path: limit})))
             reached = EXACT.add(reached, limit)
             if reached > most:
                 names = listed(name_in_rule(call.code) for call in calls)
@@ -124,7 +126,7 @@ class BreachFinder:
                 why = f"the chat's own user confirms the calls of {use.name}"
             elif use.tool and use.tool.approval:
                 why = f"{use.tool.approval.name} can waive the approval of {use.name}"
-            yield Breach(why, [Call(use.code)])
+            yield Breach(why, [CallInBreach(use.code)])
         self.assumed["Whoever answers an approval is a human, and not the chat's user."] = None
 
     def _guarded(self) -> Iterator[Breach]:
@@ -135,7 +137,7 @@ class BreachFinder:
             why = f"{guardrail_name(fn)} is not one of the input_guardrails of {use.name}"
             if use.tool and any(each.fn == fn for each in use.tool.guardrails.output):
                 why = f"{guardrail_name(fn)} sees only the result of {use.name}, once that has run"
-            yield Breach(why, [Call(use.code)])
+            yield Breach(why, [CallInBreach(use.code)])
 
 
 def totals_in(index: Index) -> dict[str, Decimal | None]:

@@ -185,7 +185,7 @@ class Move:
     prompts: bool = False
     passes: Edge | None = None
 
-    def after(
+    def prepend(
         self,
         ops: tuple[Op, ...] = (),
         steps: tuple[TraceStep, ...] = (),
@@ -197,15 +197,15 @@ class Move:
         self.length += length
         return self
 
-    def needing(self, entry: Seen) -> Move:
+    def require_entry(self, entry: Seen) -> Move:
         self.needs = entry
         return self
 
-    def by_row(self, edge: Edge) -> Move:
+    def take_row(self, edge: Edge) -> Move:
         self.edge = edge
         return self
 
-    def prompting(self, cancelled: bool, length: int | None = None) -> Move:
+    def begin_prompt(self, cancelled: bool, length: int | None = None) -> Move:
         """Make it the start of the thread's next prompt."""
         self.steps = (_CANCEL, _PROMPT) if cancelled else (_PROMPT,)
         self.length, self.path, self.prompts = length or LINE * len(self.steps), (), True
@@ -241,7 +241,7 @@ class Flow:
     def _after_child_ran_out(self, at: Location) -> Iterator[Move]:
         """A child ran out of turns. If this flow has some left, only the child has failed."""
         yield Move((*at[:-1], FAILED), ops=(_TURNS_REMAIN,))
-        yield self.run_out(at).after((NO_TURNS,))
+        yield self.run_out(at).prepend((NO_TURNS,))
 
     def run_out(self, at: Location) -> Move:
         """A child has taken this flow's last turn, and needs another."""
@@ -294,7 +294,7 @@ def try_row(
     guard = (TraceStep("when", edge.guard, True),) if edge.guard else ()
     steps = (*guard, TraceStep("row", machine, worded(edge)))
     seen = Seen("row", machine, (edge.number, edge.event))
-    yield taken.by_row(edge).after(edge.ops, steps, (seen,))
+    yield taken.take_row(edge).prepend(edge.ops, steps, (seen,))
     yield from stops(edge, failed, *guard, path=path)
     if edge.guard:
         yield Move(onward, 1, unspent, (TraceStep("when", edge.guard, False),), path=path)

@@ -146,7 +146,7 @@ class GraphFlow(Flow):
         yield Move(how)
         # Any other ending may leave a call in doubt, so that a trace does not replay.
         length = None if how == FINISHED else LAST_RESORT
-        yield Move(self.start).prompting(how == UNFINISHED, length)
+        yield Move(self.start).begin_prompt(how == UNFINISHED, length)
 
 
 class FanFlow(Flow):

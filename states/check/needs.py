@@ -16,7 +16,7 @@ from haltwise.states.check.survey import Survey
 from haltwise.states.policy.catalog import Member
 from haltwise.states.policy.sources import FromCalls, within
 
-Place = tuple[Flow, Location]
+FlowLocation = tuple[Flow, Location]
 
 
 def policy_findings(
@@ -70,13 +70,13 @@ def _never_met(record: RecordOps, root: Flow, survey: Survey) -> dict[Member, li
     for condition, bit in bits.items():
         for code in filterfalse(returns_nothing, condition):
             meets[Seen("end", code, "ok")] |= bit
-    known: dict[Place, int] = {}
-    todo: deque[Place] = deque()
-    waiting: set[Place] = set()
-    callers: dict[Flow, dict[Place, None]] = {}
+    known: dict[FlowLocation, int] = {}
+    todo: deque[FlowLocation] = deque()
+    waiting: set[FlowLocation] = set()
+    callers: dict[Flow, dict[FlowLocation, None]] = {}
     found: dict[Member, list[Prerequisite]] = {}
 
-    def come(place: Place, met: int) -> None:
+    def come(place: FlowLocation, met: int) -> None:
         if (joined := met | known.get(place, 0)) != known.get(place):
             known[place] = joined
             if place not in waiting:

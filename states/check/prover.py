@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from haltwise.states.check.agents import UNHEARD
 from haltwise.states.check.bound import most_starts
-from haltwise.states.check.data import BreachFinder, Call
+from haltwise.states.check.data import BreachFinder, CallInBreach
 from haltwise.states.check.denials import asks_human
 from haltwise.states.check.flow import ABRUPT, Child
 from haltwise.states.check.graphs import MAKES_ROOM
@@ -140,7 +140,7 @@ class Prover:
             self.assumed |= finder.assumed
         return open_question
 
-    def _trace_of(self, calls: Sequence[Call], statuses: tuple[str, ...]) -> Trace | None:
+    def _trace_of(self, calls: Sequence[CallInBreach], statuses: tuple[str, ...]) -> Trace | None:
         """A run that makes `calls`, in which all but the last end with one of `statuses`."""
         trace = counterexample(self._root, in_turn(calls, statuses))
         if trace and isinstance(calls[-1].code, Node):  # So that it has surely had its effect.

@@ -83,8 +83,8 @@ class SwarmFlow(AgentFlow):
             following = self.seat(self.members[name], name)
             move = self.take_up(following, *goes_on, *seat.park(stage), *edge.ops)
             step = TraceStep("member", name, bool(chosen))
-            yield from (stop.after(goes_on) for stop in stops(edge, failed, step))
-            yield move.after(steps=(step,))
+            yield from (stop.prepend(goes_on) for stop in stops(edge, failed, step))
+            yield move.prepend(steps=(step,))
         if chosen or any(map(is_open, self._leaves)):
             yield Move(failed, LAST_RESORT, steps=(EXPIRES,))
 

@@ -81,7 +81,7 @@ class Worst:
         self.total = (*self.total[:measure], amount, *self.total[measure + 1 :])
 
 
-class Meter:
+class Measurer:
     """A measurer of turns and gates.
 
     Args:

@@ -5,6 +5,7 @@ in the world. The transitions that it reports would prove nothing: a mere log wo
 """
 
 from collections import Counter
+from copy import copy
 from dataclasses import replace
 from itertools import count
 
@@ -224,7 +225,7 @@ def test_a_condition_changes_no_field(row, monkeypatch):
 
     def watch(condition):
         def watched(machine, what, value):
-            parts = (machine, machine.memory, machine.counts, machine.scope, value)
+            parts = (machine, machine.memory, machine.counts, machine.scope, machine.episode, value)
             before = [*map(fields, parts)]
             try:
                 return condition(machine, what, value)
@@ -241,7 +242,8 @@ def test_a_condition_changes_no_field(row, monkeypatch):
 
 def fields(part):
     names = [*getattr(part, "__dict__", ()), *getattr(part, "__slots__", ())]
-    return {name: id(getattr(part, name, None)) for name in names}
+    values = {name: getattr(part, name, None) for name in names}
+    return {k: copy(v) if isinstance(v, dict | list | set) else id(v) for k, v in values.items()}
 
 
 def test_a_row_cannot_name_a_budget_that_nothing_charges(monkeypatch):

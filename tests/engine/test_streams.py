@@ -15,6 +15,7 @@ from haltwise import (
     CallbackError,
     LLMConfig,
     LLMError,
+    LLMResponse,
     MachineEndEvent,
     Map,
     Parallel,
@@ -22,6 +23,7 @@ from haltwise import (
     Runner,
     Swarm,
     TextDeltaEvent,
+    TokenUsage,
     ToolEndEvent,
     ToolError,
     ToolStartEvent,
@@ -294,6 +296,13 @@ async def test_the_log_names_what_happened_and_holds_no_text(go):
     assert {e["event"] for e in entries} == {"transition", "request", "retry", "tool", "ended"}
     assert entries[-1]["error"] == "OutputGuardrailTripwireTriggered"
     assert "SECRET" not in repr(entries)
+
+
+async def test_a_logged_cost_has_no_exponent(go):
+    reply = LLMResponse("Hi.", usage=TokenUsage(1, 1, cost=0.0000004))
+    with logged() as entries:
+        await go(Agent("a", llm=ScriptedLLM([reply])))
+    assert [each["cost"] for each in entries if each["event"] == "request"] == ["0.0000004"]
 
 
 def test_nothing_is_printed_or_logged_until_the_application_configures_structlog():

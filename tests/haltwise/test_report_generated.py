@@ -6,7 +6,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.engine.journal.records import Step
+from haltwise.engine.journal.records import StoredStep
 from haltwise.engine.journal.thread import Thread
 from haltwise.report import render
 from tests.engine.chats import Chat, seeds
@@ -52,7 +52,7 @@ def assert_ending(prompt, data):
 
 
 def assert_steps(prompt, steps):
-    records = [each for each in prompt.read() if isinstance(each, Step)]
+    records = [each for each in prompt.read() if isinstance(each, StoredStep)]
     verdicts = [step for step in steps if step["title"].startswith("Judge ")]
     assert len(verdicts) == sum(len(each.judged) for each in records)
     assert sum(len(step["moves"]) for step in steps) == len(prompt.transitions)

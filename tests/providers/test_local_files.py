@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from haltwise.budgets.errors import UsageError
-from haltwise.providers.local.spec import Source
+from haltwise.providers.local.spec import WeightsSource
 from tests.providers.local_models import HEADS, HIDDEN, WIDTH, write_model
 
 WHY = "needs the local extra"
@@ -208,7 +208,7 @@ FILES = ["README.md", "m-Q6_K.gguf", "m-Q6_K_L.gguf", "m-Q8_0.gguf", "mmproj-F16
     ],
 )
 def test_a_file_is_picked_by_name_part_or_glob(pick, chosen):
-    assert hub.choose_gguf(Source("a/b", file=pick), FILES) == chosen
+    assert hub.choose_gguf(WeightsSource("a/b", file=pick), FILES) == chosen
 
 
 @pytest.mark.parametrize(
@@ -216,4 +216,4 @@ def test_a_file_is_picked_by_name_part_or_glob(pick, chosen):
 )
 def test_an_unclear_pick_lists_the_choices(pick, cause):
     with pytest.raises(UsageError, match=f"{cause}.*file=.*'m-Q6_K.gguf'"):
-        hub.choose_gguf(Source("a/b", file=pick), FILES)
+        hub.choose_gguf(WeightsSource("a/b", file=pick), FILES)
