@@ -146,7 +146,7 @@ class Query:
         _require("limit", limit, type(limit) is int and limit > 0, "a whole number above 0")
         rest = (target, get("error"), interrupt, get("denied"))
         keys = frozenset(_key((status, *rest)) for status in _statuses(get("status")))
-        end = min((_seconds("before", get("before"), math.inf), 0), _place(get("after")))
+        end = min((_seconds("before", get("before"), math.inf), 0), _sort_key_in(get("after")))
         return cls(keys, _seconds("since", get("since"), -math.inf), end, limit)
 
     def page(self, infos: Iterable[ThreadInfo]) -> list[ThreadInfo]:
@@ -179,14 +179,14 @@ def _seconds(name: str, given: Any, default: float) -> float:
     return default if given is None else float(seconds)
 
 
-def _place(cursor: Any) -> SortKey:
-    place: SortKey = (math.inf, 0)
+def _sort_key_in(cursor: Any) -> SortKey:
+    at: SortKey = (math.inf, 0)
     with suppress(ValueError):
         updated, number = str(cursor).split("_")
-        place = float(updated), int(number, 16)
-    is_place = math.isfinite(place[0]) and 0 <= place[1] < 2**62
+        at = float(updated), int(number, 16)
+    is_place = math.isfinite(at[0]) and 0 <= at[1] < 2**62
     _require("after", cursor, is_place, "the cursor of a thread in a listing")
-    return place
+    return at
 
 
 class MemoryIndex:

@@ -176,8 +176,8 @@ class Permit(Call):
                 self._deny_by(Ruling("once_per", used, "used"))
 
         asks = self.tool.policy or self.core.replays_unusual
-        label = labels.KEYS + self.call.id
-        if asks and (keys := self.core.decide(label, self._store_keys, rare=True)):
+        keys = asks and self.core.decide(labels.KEYS + self.call.id, self._store_keys, rare=True)
+        if keys:
             if self.repeats or self.would_repeat():
                 self.note_keys_used()
             store_keys.take(self, keys, taken)
@@ -225,13 +225,10 @@ class Permit(Call):
         return [Input("tool input", self.tool.guardrails.input, self._use(), self._seen)]
 
     def _admitted(self, passed: bool) -> None:
+        agent = self.agent
         if not passed and self.causes:
             self.status = "blocked"
-        elif (
-            passed
-            and self.tool.guardrails.input
-            and not (self.agent and self.agent.guardrails.input)
-        ):
+        elif passed and self.tool.guardrails.input and not (agent and agent.guardrails.input):
             self.machine.show_call(self.call)
         if not self.stopping:
             super().start()

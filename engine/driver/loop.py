@@ -15,11 +15,11 @@ from itertools import count
 from typing import Any
 
 import anyio
-from anyio.abc import TaskGroup
 from anyio.lowlevel import current_token
 
 from haltwise.engine.checkpointer import Claim
 from haltwise.engine.driver.accounts import Reservation, cut_off
+from haltwise.engine.driver.lane import Lane
 from haltwise.engine.driver.listeners import BUFFER, Listener, Observer
 from haltwise.engine.driver.perform import perform
 from haltwise.engine.driver.storage import GRACE, Notice, Storage
@@ -38,46 +38,12 @@ from haltwise.engine.effects import (
 from haltwise.engine.parent import Parent, follow_threads
 from haltwise.engine.run import Run
 from haltwise.providers.deltas import Delta, OnDelta
-from haltwise.providers.llm import user_code
 from haltwise.states.errors import CheckpointError, RunCancelled
 
 _SKIPPED = Cut.SKIPPED
 
 _YIELD_EVERY = 128
 """Effects. A run whose model and tools never wait still lets other tasks run, and be cancelled."""
-
-
-class _Lane:
-    """The workers of one run.
-
-    Attributes:
-        group: Their tasks, once effects overlap.
-        idle: It is set when the run has ended or paused.
-    """
-
-    idle: anyio.Event
-
-    def __init__(self, run: Run[Any]) -> None:
-        self.run, self._workers, self._starting = run, 0, 0
-        self.group: TaskGroup | None = None
-
-    def open(self, group: TaskGroup) -> None:
-        self.group, self.idle = group, anyio.Event()
-
-    def hire(self, work: Callable[[_Lane], Awaitable[None]]) -> None:
-        """Double the workers. Effects that never wait are then done before many are hired."""
-        if self.group and not self._starting:
-            self._starting = min(len(self.run.ready), max(self._workers, 1))
-            for _ in range(self._starting):
-                self.group.start_soon(self._hired, work, name="haltwise worker")
-
-    async def _hired(self, work: Callable[[_Lane], Awaitable[None]]) -> None:
-        self._starting -= 1
-        user_code.set(None)
-        if self.run.ready:
-            self._workers += 1
-            await work(self)
-            self._workers -= 1
 
 
 class Driver:
@@ -107,7 +73,7 @@ class Driver:
         self._epoch = self._clock() - self.core.now
         self._running: dict[Effect, anyio.CancelScope] = {}
         self._reservations: dict[Effect, Reservation] = {}
-        self._lanes: dict[Run[Any], _Lane] = {}
+        self._lanes: dict[Run[Any], Lane] = {}
         self._dropped: list[Run[Any]] = []
         self._closed = False
         self.storage: Storage | None = None
@@ -132,7 +98,7 @@ class Driver:
 
     async def drive(self, run: Run[Any]) -> None:
         """Perform the run's effects until it has ended or paused."""
-        lane = _Lane(run)
+        lane = Lane(run)
         if self.storage and run is self.root:
             self.storage.hurry(self._epoch + run.machine.scope.deadline)
         try:
@@ -187,7 +153,7 @@ class Driver:
         if self._closed:
             raise RunCancelled("The run around this one has been cancelled.")
 
-    async def _drive_concurrently(self, lane: _Lane) -> None:
+    async def _drive_concurrently(self, lane: Lane) -> None:
         self._lanes[lane.run] = lane
         try:
             async with task_group() as group:
@@ -215,7 +181,7 @@ class Driver:
         self.root.fail(error)
         self.react()
 
-    def react(self, own: _Lane | None = None) -> None:
+    def react(self, own: Lane | None = None) -> None:
         """Carry out what the core has just asked for. `own` has a worker that is about to look."""
         core = self.core
         while core.to_cancel:
@@ -250,7 +216,7 @@ class Driver:
                 listener.deliver()
             run = run.host.episode
 
-    def _wake(self, run: Run[Any], own: _Lane | None) -> None:
+    def _wake(self, run: Run[Any], own: Lane | None) -> None:
         lane = self._lanes.get(run)
         if lane and not run.busy:
             lane.idle.set()
@@ -259,7 +225,7 @@ class Driver:
 
     # Workers.
 
-    def _take(self, lane: _Lane) -> Effect | None:
+    def _take(self, lane: Lane) -> Effect | None:
         run = lane.run
         if self._closed:
             self.require_open()
@@ -271,7 +237,7 @@ class Driver:
                 return effect
         return None
 
-    async def _work(self, lane: _Lane) -> None:
+    async def _work(self, lane: Lane) -> None:
         task = asyncio.current_task() if self._on_asyncio else None
         cancelling = task.cancelling() if task else 0
         run = lane.run
@@ -315,7 +281,7 @@ class Driver:
         if self.storage and lane.group and lane.run.busy:
             await self.storage.flush()
 
-    def _report(self, lane: _Lane, effect: Effect, outcome: Outcome) -> None:
+    def _report(self, lane: Lane, effect: Effect, outcome: Outcome) -> None:
         self._running.pop(effect, None)
         self.core.step(effect, outcome, self._clock() - self._epoch)
         for observer in self.observers:
