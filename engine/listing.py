@@ -184,8 +184,8 @@ def _sort_key_in(cursor: Any) -> SortKey:
     with suppress(ValueError):
         updated, number = str(cursor).split("_")
         at = float(updated), int(number, 16)
-    is_place = math.isfinite(at[0]) and 0 <= at[1] < 2**62
-    _require("after", cursor, is_place, "the cursor of a thread in a listing")
+    is_valid = math.isfinite(at[0]) and 0 <= at[1] < 2**62
+    _require("after", cursor, is_valid, "the cursor of a thread in a listing")
     return at
 
 

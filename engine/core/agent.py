@@ -37,7 +37,7 @@ from haltwise.states.errors import CallbackError, HandoffError
 from haltwise.states.guardrail import Guardrail, Prompt
 from haltwise.states.plan import Plan, Stage
 from haltwise.states.policy.policy import Denial
-from haltwise.states.run_table import PROMPT_EVENT, place, split
+from haltwise.states.run_table import PROMPT_EVENT, place
 from haltwise.states.schema import Invalid
 from haltwise.states.table import Budget, Edge
 
@@ -98,7 +98,7 @@ class AgentMachine(Requester):
     def matches(self, edge: Edge, value: Any) -> bool:
         if edge.into:  # The target goes on in the state that it was left in.
             plan, stage = value
-            return edge.into is plan.table and split(edge.to)[0] == stage.name
+            return edge.into is plan.table and plan.stage_at[edge.to] is stage
         return super().matches(edge, value)
 
     def _follow(self, edge: Edge, value: Any) -> None:

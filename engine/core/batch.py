@@ -201,8 +201,8 @@ class Batch:
         except Invalid as problem:
             self.put(at, "invalid", machine.phrases.bad_arguments.format(problem=problem))
             return False
-        self.skip_rest()
         self.put(at, "ok", machine.phrases.handed_off)
+        self.skip_rest()
         machine.fire("transfer", (handoff, payload, at))
         return True
 
