@@ -98,9 +98,10 @@ class Beginning(Reporting):
             given = replay.prompt_in(records[0], target.input_type)
             messages_in(target, given)
         run._take(core, target, given, options, carry)
-        run.summarised, run.is_old = thread.carry(), last.is_old
+        run.is_old = last.is_old
         with reading():
             replay.replay(run, records)
+        run.summarised = thread.carry()  # Only now, so that it is not in memory beside `records`.
         if last.status == "paused" and run.interrupts != last.interrupts:
             was, now = replay.listed(last.interrupts), replay.listed(run.interrupts)
             raise replay.changed(f"it was waiting for {was}, and would now wait for {now}")

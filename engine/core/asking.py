@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from haltwise.engine.content import digest, shown
 from haltwise.engine.core.frame import Frame
 from haltwise.engine.core.gate import Gate, Side, chosen, joined
+from haltwise.engine.core.step import Core
 from haltwise.engine.effects import Ask, Cut, Outcome, Returned, UserReply, Vet
 from haltwise.engine.events import InterruptEvent
 from haltwise.engine.interrupts import Answer, Decision, Interrupt, Reject
@@ -57,23 +58,23 @@ def ask(
 
     An `interrupt` with no id is given one.
     """
-    effect, core = Ask(returns, vet, written), frame.core
+    effect = Ask(returns, vet, written)
     frame.episode.issue(frame, effect, partial(_screen, effect, then))
     if not interrupt.id:
-        # An id is bound to its call, so an answer can never reach other arguments.
-        call = digest(json.dumps([interrupt.tool, interrupt.arguments], sort_keys=True))
-        interrupt = replace(interrupt, id=f"{core.run_id[:8]}-{effect.id}-{call[:8]}")
-        known = core.asked.get(effect.id)
-        if (
-            known
-            and known.tool == interrupt.tool
-            and _extends(interrupt.arguments, known.arguments)
-        ):
-            interrupt = replace(interrupt, id=known.id, arguments=known.arguments)
+        interrupt = _with_id(interrupt, effect.id, frame.core)
     effect.put(interrupt)
     if frame.episode.host is None:
         frame.emit(InterruptEvent(frame.path, interrupt))
     return effect
+
+
+def _with_id(asked: Interrupt, effect_id: str, core: Core) -> Interrupt:
+    """An id is bound to its call, so an answer can never reach other arguments."""
+    known = core.asked.get(effect_id)
+    if known and known.tool == asked.tool and _extends(asked.arguments, known.arguments):
+        return replace(asked, id=known.id, arguments=known.arguments)
+    call = digest(json.dumps([asked.tool, asked.arguments], sort_keys=True))
+    return replace(asked, id=f"{core.run_id[:8]}-{effect_id}-{call[:8]}")
 
 
 def asked_in(interrupt: Interrupt) -> str:

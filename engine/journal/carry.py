@@ -128,9 +128,8 @@ def load_changes(unpack: Unpacker, before: Carry, changes: Json) -> Carry:
         if rewritten := keep < len(messages):
             ids.clear()
         messages[keep:] = map(unpack.message, added)
-        for message in messages if rewritten else messages[keep:]:
-            if isinstance(message, AssistantMessage):
-                ids.update(call.id for call in message.calls)
+        new = messages if rewritten else messages[keep:]
+        ids.update([call.id for m in new if isinstance(m, AssistantMessage) for call in m.calls])
         handled, refused = marks or (0, False)
         bill = changes.get("bills", {}).get(name)
         recap = changes.get("recaps", {}).get(name, was.recap)

@@ -307,12 +307,17 @@ def load_message(data: Json) -> Message:
         return UserMessage(content if isinstance(content, str) else tuple(map(_load_part, content)))
     if "assistant" in data:
         return AssistantMessage(*load_reply(data))
-    media = tuple(map(_load_part, data["media"])) if "media" in data else ()
-    return ToolResult(_text(data["result"]), _text(data["content"]), bool(data.get("error")), media)
+    return load_result(data["result"], data["content"], data.get("error"), data.get("media", ()))
+
+
+def load_result(call_id: object, content: object, error: object, media: Any) -> ToolResult:
+    parts = () if media == () else tuple(map(_load_part, media))
+    return ToolResult(_text(call_id), _text(content), bool(error), parts)
 
 
 def load_reply(data: Json) -> tuple[str, tuple[ToolCall, ...], Native | None]:
-    calls = tuple([ToolCall(*map(_text, call)) for call in data.get("calls", ())])
+    stored = data.get("calls", ())
+    calls = tuple([ToolCall(_text(id), _text(name), _text(text)) for id, name, text in stored])
     return _text(data["assistant"]), calls, Native(*data["native"]) if "native" in data else None
 
 

@@ -17,7 +17,7 @@ from haltwise.engine.items import (
     ToolCallItem,
     ToolResultItem,
 )
-from haltwise.engine.journal.codec import Json, dump_message, load_message
+from haltwise.engine.journal.codec import Json, dump_message, load_message, load_result
 from haltwise.providers.items import AssistantMessage, Message, ToolCall, ToolResult
 from haltwise.states.policy.policy import Denial
 
@@ -75,17 +75,20 @@ class Packer:
         return [*self._calls[whole[1:]], call.id] if whole[1:] in self._calls else list(whole)
 
     def item(self, item: RunItem) -> list[Any]:
+        if isinstance(item, ToolCallItem):
+            return ["call", item.agent, self._call(item.call)]
+        if isinstance(item, ToolResultItem):
+            return self._result(item)
         if isinstance(item, MessageItem):
             return ["message", item.agent, self.message(item.message)]
         if isinstance(item, ReasoningItem):
             return ["reasoning", item.agent, self._reasoning.get(item.text, item.text)]
         if isinstance(item, HandoffItem):
             return ["handoff", item.agent, item.target]
-        if isinstance(item, HandoffFailedItem):
-            return ["handoff_failed", item.agent, item.target, item.reason]
+        return ["handoff_failed", item.agent, item.target, item.reason]
+
+    def _result(self, item: ToolResultItem) -> list[Any]:
         call = self._call(item.call)
-        if isinstance(item, ToolCallItem):
-            return ["call", item.agent, call]
         result, output = self.message(item.result), readable(item.output)
         del result["result"]
         if (denial := item.denial) is not None:
@@ -113,10 +116,8 @@ class Unpacker:
         return load_message({**data, "calls": [*map(self._whole, data.get("calls", ()))]})
 
     def _result(self, call_id: Any, data: Json) -> Any:
-        whole = {**data, "result": call_id, "content": self._content(data["content"])}
-        if "media" in data:
-            whole["media"] = self._content(data["media"])
-        return load_message(whole)
+        media = self._content(data["media"]) if "media" in data else ()
+        return load_result(call_id, self._content(data["content"]), data.get("error"), media)
 
     def _content(self, data: Any) -> Any:
         """Text, the number of the record that has it, or a list of parts."""

@@ -231,11 +231,11 @@ class Thread:
     def extend(self, lines: Sequence[str]) -> None:
         """Read the lines that have been added since."""
         with reading():
-            for record in decode(lines) if lines else ():
-                self._take(record)
-                self.length += 1
+            for line, record in enumerate(decode(lines) if lines else (), self.length):
+                self._take(record, line)
+        self.length += len(lines)
 
-    def _take(self, record: Json) -> None:
+    def _take(self, record: Json, line: int) -> None:
         kind = record["t"]
         if kind == "fork":
             self.fork = {name: str(record[name]) for name in ("holder", "member")}
@@ -244,7 +244,7 @@ class Thread:
             return
         if kind == "start":
             self.outline, self.forked_under = record.get("outline", self.outline), None
-            self.prompts.append(StoredPrompt(record["target"], self.outline, self.length))
+            self.prompts.append(StoredPrompt(record["target"], self.outline, line))
         elif not self.prompts:
             raise damaged("its records are out of order")
         self.unheard = kind == "screening"
