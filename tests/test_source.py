@@ -156,8 +156,20 @@ def test_a_field_is_assigned_only_by_its_own_class(modules):
     assert [*written_from_outside(modules, outer)] == []
 
 
+def repeated(names):
+    return [name for name, times in Counter(n.lstrip("_") for n in names).items() if times > 1]
+
+
 def test_no_two_classes_have_one_name(modules):
-    classes = (line for tree in modules.values() for line in tree.body)
-    names = Counter(each.name.lstrip("_") for each in classes if isinstance(each, ast.ClassDef))
-    assert names["Core"] == 1
-    assert [name for name, times in names.items() if times > 1] == []
+    lines = (line for tree in modules.values() for line in tree.body)
+    names = [each.name for each in lines if isinstance(each, ast.ClassDef)]
+    assert repeated([*names, "_Core"]) == ["Core"]
+
+
+def test_no_alias_in_the_engine_has_the_name_of_another_of_its_types(modules):
+    trees = (tree for name, tree in modules.items() if name.startswith("haltwise.engine."))
+    lines = [line for tree in trees for line in tree.body]
+    assigned = (ast.unparse(each.targets[0]) for each in lines if isinstance(each, ast.Assign))
+    aliases = [name for name in assigned if re.fullmatch(r"_?[A-Z]+[a-z]\w*", name)]
+    classes = [each.name for each in lines if isinstance(each, ast.ClassDef)]
+    assert repeated([*aliases, *classes, "Outcome"]) == ["Outcome"]

@@ -311,13 +311,11 @@ def load_message(data: Json) -> Message:
 
 
 def load_result(call_id: object, content: object, error: object, media: Any) -> ToolResult:
-    parts = () if media == () else tuple(map(_load_part, media))
-    return ToolResult(_text(call_id), _text(content), bool(error), parts)
+    return ToolResult(_text(call_id), _text(content), bool(error), (*map(_load_part, media),))
 
 
 def load_reply(data: Json) -> tuple[str, tuple[ToolCall, ...], Native | None]:
-    stored = data.get("calls", ())
-    calls = tuple([ToolCall(_text(id), _text(name), _text(text)) for id, name, text in stored])
+    calls = tuple([ToolCall(*map(_text, call)) for call in data.get("calls", ())])
     return _text(data["assistant"]), calls, Native(*data["native"]) if "native" in data else None
 
 

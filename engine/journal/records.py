@@ -248,16 +248,14 @@ _RARE_FIELDS: Mapping[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("withheld", "unchecked", "private"), lambda _: True),
     "doubts": lambda every: [*map(Doubt.load, every)],
     "denied": lambda every: [ToolDeniedEvent(tuple(path), *rest) for path, *rest in every],
-    "judged": lambda every: [_judgement(*each) for each in every],
+    "judged": lambda every: [_verdict(*each) for each in every],
     "remembers": lambda every: [(tuple(path), kind) for path, kind in every],
 }
 """How to read the fields that most steps lack."""
 _RARE_NAMES = frozenset(_RARE_FIELDS)
 
 
-def _judgement(
-    path: list[str], name: str, side: str, checks: int | None, said: Any
-) -> StoredVerdict:
+def _verdict(path: list[str], name: str, side: str, checks: int | None, said: Any) -> StoredVerdict:
     return StoredVerdict(tuple(path), name, side, checks, said and Verdict(*said))
 
 

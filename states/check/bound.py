@@ -95,9 +95,9 @@ class _Bounder:
     """
 
     def __init__(
-        self, survey: Survey, meter: Measurer, only: frozenset[Code] | None = None
+        self, survey: Survey, measurer: Measurer, only: frozenset[Code] | None = None
     ) -> None:
-        self._survey, self._meter, self._only = survey, meter, only
+        self._survey, self._measurer, self._only = survey, measurer, only
         self._known: dict[tuple[object, ...], Worst] = {}
         self._open: set[Flow] = set()
         self._above: tuple[Guardrail, ...] = ()
@@ -180,7 +180,7 @@ class _Bounder:
         self, worst: Worst, guardrails: Sequence[Guardrail], count: float = 1, reason: str = ""
     ) -> None:
         if guardrails:
-            worst.repeat(worst.absorb(self._meter.gate(guardrails)), count, reason)
+            worst.repeat(worst.absorb(self._measurer.gate(guardrails)), count, reason)
 
     def _graph(self, worst: Worst, flow: GraphFlow, turns: float, queued: bool) -> None:
         reach, graph = self._survey.reach(flow), flow.graph
@@ -232,7 +232,7 @@ class _Bounder:
 
     def _agents(self, worst: Worst, flow: AgentFlow, turns: float, queued: bool) -> None:
         reach = self._survey.reach(flow)
-        used = {m: worst.absorb(self._meter.turn(*m.turn)) for m in reach.moves if m.turn}
+        used = {m: worst.absorb(self._measurer.turn(*m.turn)) for m in reach.moves if m.turn}
         starts = [flow.start, *dict.fromkeys(move.to for move in reach.moves if move.prompts)]
         parked = (var for var in reach.variables if var.kind == "parked" and flow.goes_on)
         env = dict.fromkeys(parked, ANYWHERE)
@@ -273,7 +273,7 @@ class _Bounder:
         each = worst.absorb(self.of_child(child, turns, queued))
         for agent in in_play(tool.agent):  # The flow of one that is its own tool has left some out.
             for stage in agent.plan.stages.values() if isinstance(agent, Agent) else ():
-                worst.absorb(self._meter.turn(agent.name, stage))
+                worst.absorb(self._measurer.turn(agent.name, stage))
         return (*each[:TOOL_CALLS], 0, *each[TOOL_CALLS + 1 :])
 
     def _tool(self, worst: Worst, tool: Tool, calls: float, each: Weights) -> None:
