@@ -42,6 +42,8 @@ ThreadStatus = Status | Literal["running", "interrupted"]
 ENDED = ("completed", "failed", "cancelled")
 FORK_LOG = "haltwise-forks:"
 """What the id of the log that a thread shares with its forks begins with."""
+_OF_THREAD = frozenset({"fork", "start", "retry", "screening"})
+"""The kinds of record that do more than add to the last prompt."""
 _MONEY = ("cost_budget", "cost")
 
 
@@ -232,28 +234,35 @@ class Thread:
         """Read the lines that have been added since."""
         with reading():
             for line, record in enumerate(decode(lines) if lines else (), self.length):
-                self._take(record, line)
+                if record["t"] in _OF_THREAD or not self.prompts:
+                    self._take_own(record, line)
+                else:
+                    self._add(record)
         self.length += len(lines)
 
-    def _take(self, record: Json, line: int) -> None:
+    def _take_own(self, record: Json, line: int) -> None:
         kind = record["t"]
         if kind == "fork":
             self.fork = {name: str(record[name]) for name in ("holder", "member")}
             self.copied = int(record.get("copied", 0))
             self.forked_under = record.get("outline")
-            return
-        if kind == "start":
+        elif kind == "start":
             self.outline, self.forked_under = record.get("outline", self.outline), None
             self.prompts.append(StoredPrompt(record["target"], self.outline, line))
+            self._add(record)
         elif not self.prompts:
             raise damaged("its records are out of order")
-        self.unheard = kind == "screening"
-        if kind == "retry":
+        elif kind == "retry":
             self.prompts[-1], self._known = self.prompts[-1].taken_back(record["keep"]), (0, FRESH)
-        elif not self.unheard:
-            self.prompts[-1].take(record)
-            if "prompt_id" in record:
-                self._named[record["prompt_id"]] = len(self.prompts) - 1
+            self.unheard = False
+        else:
+            self.unheard = True
+
+    def _add(self, record: Json) -> None:
+        self.unheard = False
+        self.prompts[-1].take(record)
+        if "prompt_id" in record:
+            self._named[record["prompt_id"]] = len(self.prompts) - 1
 
     @property
     def items(self) -> list[RunItem]:
