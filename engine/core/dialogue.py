@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from haltwise.budgets.frozen import with_field
 from haltwise.engine.core.input_bound import InputBound
 from haltwise.engine.journal.carry import Past, Recap
 from haltwise.providers.history import keep_whole_exchanges
@@ -278,7 +279,7 @@ class Dialogue:
                 fresh = f"c{zlib.crc32(f'{len(ids) + len(stored)}{fresh!a}'.encode()):08x}"
             ids.add(fresh)
             if fresh is not call.id:
-                calls = (*calls[:at], replace(call, id=fresh), *calls[at + 1 :])
+                calls = (*calls[:at], with_field(call, "id", fresh), *calls[at + 1 :])
         return calls
 
 
