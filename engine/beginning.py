@@ -95,9 +95,14 @@ class Beginning(Reporting):
             run.earlier = thread.prompts[:-1]
             turns = limits.pop("max_turns")
             options = replace(options, max_turns=turns, budget=load_budget(limits), start_in=None)
-            given = replay.prompt_in(records[0], target.input_type)
+            blind = last.is_withheld
+            given = last.stand_in if blind else replay.prompt_in(records[0], target.input_type)
             messages_in(target, given)
         run._take(core, target, given, options, carry)
+        if blind and last.prompt:  # What a guardrail did not pass was something else.
+            run.messages = last.sent[0]
+        elif blind:
+            run.block("prompt")
         run.is_old = last.is_old
         with reading():
             replay.replay(run, records)

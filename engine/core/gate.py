@@ -114,7 +114,7 @@ class Gate:
             return
         guardrail = self._open.pop(place)
         verdict = outcome.value if isinstance(outcome, Returned) else None
-        if self.hold and frame.core.decide("blind", self._blind, rare=True):
+        if frame.core.journal and frame.core.decide("blind", self._blind, rare=True):
             message = "A guardrail had blocked this before the run was cut off."
             self._passed = False
             frame.fail(GuardrailError(message, guardrail=guardrail.name), self._rank, place)

@@ -16,6 +16,7 @@ from haltwise.engine.core.frame import Frame
 from haltwise.engine.doubts import Doubt
 from haltwise.engine.effects import Cut, Effect, Outcome, Returned, RunNode
 from haltwise.engine.interrupts import Answer, Interrupt
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import Json, plain_copy
 from haltwise.engine.journal.entries import Entry, node_name
 from haltwise.states.errors import NodeError
@@ -140,7 +141,7 @@ class Question(Frame):
         node, name = self._node, self.path[-1]
         text = str(node.question)
         if node.wording:
-            text = self.decide(f"the question of {name}", node.wording, copied(self._input), str)
+            text = self.decide(labels.QUESTION + name, node.wording, copied(self._input), str)
         asked = Interrupt("", "question", self.path, question=text)
         ask(self, asked, self._answered, node.output_type)
 

@@ -165,12 +165,10 @@ def _charge(episode: Episode, record: Charged) -> None:
 
 
 def prompt_in(start: Record, kind: Any) -> Any:
-    """What a run began with, or "" if a guardrail has kept that out."""
-    assert isinstance(start, StoredStep) and (
-        start.withheld or isinstance(start.outcome, StoredValue)
-    )
+    """What a run began with."""
+    assert isinstance(start, StoredStep) and isinstance(start.outcome, StoredValue)
     try:
-        return start.outcome.load(kind) if isinstance(start.outcome, StoredValue) else ""
+        return start.outcome.load(kind)
     except ValidationError as error:
         raise _mistyped("the input", error) from None
 

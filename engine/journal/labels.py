@@ -11,6 +11,7 @@ APPROVAL = "requires_approval of "
 FILTER = "the input_filter of "
 NODE_PROMPT = "prompt of "
 PREPARE = "prepare "
+QUESTION = "the question of "
 
 # The keys that a call takes in the store, has used, and gives back.
 KEYS, USED, UNUSED = "keys ", "used ", "unused "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from haltwise.engine.effects import (
     Suspended,
 )
 from haltwise.engine.interrupts import Answer, Approve, Decision, Interrupt, Reject
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import (
     Json,
     dump_error,
@@ -114,6 +116,22 @@ def withhold(record: Json) -> None:
         record.update(rejected="", withheld=True)
     if record.get("raised", {}).get("type") == "ToolRetry":
         record.update(raised={**record["raised"], "message": ""}, withheld=True)
+
+
+def withhold_prompt(start: Json, unstored: Iterable[Json]) -> None:
+    """A prompt is to be withheld. Note its shape, and take out the copies that nodes have made."""
+    if "prompt" in start and (shape := _shape(load_value(start["prompt"], Any))) != "":
+        start["shape"] = shape
+    for record in unstored:
+        record.pop("given", None)
+        for label in record.get("decided", ()):
+            if label.startswith(labels.QUESTION):
+                record["decided"][label] = ""
+
+
+def _shape(value: Any) -> Any:
+    """Its lists, with "" for all else, so that a replay gives each `Map` as many items."""
+    return [*map(_shape, value)] if isinstance(value, list) else ""
 
 
 def read_outcome(data: Json) -> StoredOutcome:

@@ -15,7 +15,7 @@ from typing import Any
 from haltwise.budgets.ledger import Charge
 from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, RunCode
 from haltwise.engine.journal.codec import Json, Unstorable, dump_value
-from haltwise.engine.journal.outcomes import dump_outcome, withhold, without_text
+from haltwise.engine.journal.outcomes import dump_outcome, withhold, withhold_prompt, without_text
 from haltwise.engine.journal.records import (
     FORMAT,
     SCREENING,
@@ -275,6 +275,8 @@ class Journal:
         if not blocked:
             self._released.append(hold)
         for draft in hold.drafts if blocked else ():
+            if draft is self._first:
+                withhold_prompt(draft.record, [*self.records[self.taken :], self._step.record])
             if unused or "calls" not in draft.record.get("reply", ()):
                 draft.withhold()
 

@@ -10,6 +10,8 @@ from haltwise import (
     Agent,
     BudgetConfig,
     Guardrail,
+    HumanInput,
+    Map,
     MemberTurns,
     Node,
     OpenAIChat,
@@ -18,6 +20,7 @@ from haltwise import (
     Runner,
     State,
     Swarm,
+    Text,
     Verdict,
 )
 from haltwise.testing import ScriptedLLM, call
@@ -58,6 +61,10 @@ def blocked_cases():
     leak = tool("leak", SECRET)
     final = {"states": [State("s", tools=[leak])], "table": [Row("s", leak, DONE)]}
     inner, other = agent(SECRET, name="inner"), Agent("other", llm=always("Hi."), **front)
+    checked = {"input_guardrails": [allows()]}
+    items = Map(echo(**front), max_items=3)
+    fed = Parallel(x=node(), y=echo(**front))
+    asked = Parallel(x=HumanInput(lambda value: f"Is {value} right?"), y=echo(**front))
     return {
         "a prompt": (echo(**front), SECRET),
         "a prompt, and the reply that overlapped": (echo(**early), SECRET),
@@ -66,6 +73,18 @@ def blocked_cases():
         "a prompt whose guardrail hangs": (echo(input_guardrails=[screen(99)]), SECRET),
         "a graph's input": (chain(a=node(), options=front), {"card": SECRET}),
         "the input of a graph's first agent": (chain(a=echo(**front)), SECRET),
+        "an item of a Map": (chain(a=items), ["Hi.", SECRET]),
+        "an item that is content": (chain(a=items), [Text(SECRET), Text("Hi.")]),
+        "an item that is not begun": (
+            chain(a=Map(echo(input_guardrails=[crashes]), max_items=3, max_concurrency=1)),
+            ["Hi.", SECRET],
+        ),
+        "an item of an inner Map": (chain(a=Map(items, max_items=3)), [[], ["Hi.", SECRET]]),
+        "an item of a list that the graph passed": (chain(a=items, options=checked), [SECRET]),
+        "a prompt that a function waits to get": (chain(a=fed), SECRET),
+        "the same, once the graph has passed it": (chain(a=fed, options=checked), SECRET),
+        "a prompt that a question quotes": (chain(a=asked), SECRET),
+        "that question, once the graph has passed it": (chain(a=asked, options=checked), SECRET),
         "a swarm's prompt": (Swarm("s", members=[echo()], **front), SECRET),
         "a reply": (agent(SECRET, **back), "Go."),
         "a reply whose guardrail crashes": (agent(SECRET, output_guardrails=[crashes]), "Go."),
@@ -101,7 +120,18 @@ async def test_blocked_text_never_reaches_the_store_and_the_thread_still_opens(g
     assert SECRET not in "".join(await lines_of(saved))
     again = await resume(target, **saved)
     assert (type(again.error), again.usage) == (type(result.error), result.usage)
+    assert again.to_input_list() == result.to_input_list()
     assert "withheld" not in everything_in(again)
+
+
+@pytest.mark.parametrize("prompt", ["Go.", {"to": "Ada"}, [Text("Go."), Text("Now.")]])
+async def test_a_guardrail_that_crashes_on_something_else_takes_no_prompt_from_a_resume(go, prompt):
+    first = Node(echo(input_guardrails=[crashes]), input=lambda ctx: SECRET)
+    target, saved = chain(a=first), thread()
+    result = await go(target, prompt, **saved)
+    assert SECRET not in "".join(await lines_of(saved))
+    assert bool(result.to_input_list()) != isinstance(prompt, dict)
+    assert (await resume(target, **saved)).to_input_list() == result.to_input_list()
 
 
 @pytest.mark.virtual_time

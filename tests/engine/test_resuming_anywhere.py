@@ -118,11 +118,18 @@ class Prefix:
     st.none() | seeds,
 )
 @example(grown(178754, 2, faults=True), [1], None, None)  # A request ends before a judge's verdict.
+@example(grown(93349, 2, faults=True), [1], None, None)  # A guardrail crashes on an `input=`.
+@example(grown(502057, 2, faults=True), [1], None, None)  # An agent tool's guardrail hangs.
+@example(grown(153, 2, faults=True), [1], None, None)  # Several gates have a withheld prompt.
 def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
     spec, waits, budget, earlier
 ):
     async def main():
         whole, expected, before, lines = await uncut(spec, waits, earlier, budget)
+        withheld = "withheld" in json.loads(lines[0])
+        kept = mark("prompt") in str(expected.to_input_list())
+        if withheld and not kept:
+            assert mark("prompt") not in str([*map(json.loads, lines)])
         for position in range(1, len(lines) + 1):
             prefix = Prefix(lines, position)
             world, result, saved = await resumed(spec, waits, before + lines[:position])
@@ -136,7 +143,10 @@ def test_resuming_equals_never_having_stopped_and_no_finished_effect_runs_again(
             if not (
                 prefix.in_flight or prefix.awaits_a_block or prefix.lacks_instructions or raced
             ):
-                assert outcome(result) == outcome(expected), position
+                # A withheld prompt that was not itself blocked is stored only by the summary.
+                unstored = withheld and position < len(lines) and kept
+                compared = slice(-1 if unstored else None)
+                assert outcome(result)[compared] == outcome(expected)[compared], position
                 assert result.new_items == expected.new_items or expected.errors
                 assert result.usage == expected.usage, position
                 # A request that was waiting for room asks again, so later calls get other numbers.
