@@ -35,6 +35,7 @@ from haltwise.engine.journal.thread import Thread, dump_budget, load_budget
 from haltwise.engine.journal.writer import Journal
 from haltwise.engine.options import Options, require_store
 from haltwise.engine.policy.record import CallRecord
+from haltwise.providers.items import Message, UserMessage
 from haltwise.providers.llm import ImpureCode
 from haltwise.states.agent import Agent
 from haltwise.states.definition import Definition
@@ -95,14 +96,12 @@ class Beginning(Reporting):
             run.earlier = thread.prompts[:-1]
             turns = limits.pop("max_turns")
             options = replace(options, max_turns=turns, budget=load_budget(limits), start_in=None)
-            blind = last.is_withheld
-            given = last.stand_in if blind else replay.prompt_in(records[0], target.input_type)
+            kind = target.input_type
+            given = last.stand_in if last.is_withheld else replay.prompt_in(records[0], kind)
             messages_in(target, given)
         run._take(core, target, given, options, carry)
-        if blind and last.prompt:  # What a guardrail did not pass was something else.
-            run.messages = last.sent[0]
-        elif blind:
-            run.block("prompt")
+        if last.is_withheld:
+            run._recall_prompt(last.sent[0])
         run.is_old = last.is_old
         with reading():
             replay.replay(run, records)
@@ -173,6 +172,12 @@ class Beginning(Reporting):
             self.catalog.require_no_claims(
                 call.name for each in self.messages for call in getattr(each, "calls", ())
             )
+
+    def _recall_prompt(self, kept: Sequence[Message]) -> None:
+        """Its first record lacks the prompt. Its summary has `kept` it, unless it was withdrawn."""
+        self.messages = kept or [UserMessage("")]
+        if not kept:
+            self.block("prompt")
 
     def judging(self, parent: Frame, guardrail: Guardrail, value: Any) -> Frame:
         return Judging(parent, guardrail, value)

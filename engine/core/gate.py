@@ -114,6 +114,7 @@ class Gate:
             return
         guardrail = self._open.pop(place)
         verdict = outcome.value if isinstance(outcome, Returned) else None
+        # A replay asks this even with no hold, as the gate may have had one the first time.
         if frame.core.journal and frame.core.decide("blind", self._blind, rare=True):
             message = "A guardrail had blocked this before the run was cut off."
             self._passed = False

@@ -116,7 +116,7 @@ class NodeHost(Machine):
             made.append(self.consult(f"the input of {name}", node.mapper, value, _read))
             return plain_copy(made[0]) if self.core.journal else None
 
-        recorded = self.core.decide(f"input of {name}", compute, rare=True, quotes=True)
+        recorded = self.core.decide(labels.NODE_INPUT + name, compute, rare=True)
         if not made and recorded is None:
             compute()
         return made[0] if made else recorded
@@ -156,7 +156,7 @@ class NodeHost(Machine):
             self.core.journal.add("remembers", [machine.path, machine.kind])
             # By this, a deploy finds which of the stored messages to give a changed `PROMPT` row.
             known_as = partial(digest, typed_text(prompt))
-            self.core.decide(labels.NODE_PROMPT + "/".join(path), known_as, rare=True, quotes=True)
+            self.core.decide(labels.NODE_PROMPT + "/".join(path), known_as, rare=True)
         return machine
 
 

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 from haltwise.engine.core.frame import Frame
+from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import dump_value, load_value
 from haltwise.states.schema import Mistaken, Shape
 
@@ -33,5 +34,5 @@ def read_output(frame: Frame, shape: Shape, kind: Any, text: str) -> Any:
             return None if shape.parse(text) == value else dump_value(value, kind, True)
         return None
 
-    stored = frame.core.decide("output", keep, rare=True, quotes=True)
+    stored = frame.core.decide(labels.OUTPUT, keep, rare=True)
     return load_value(stored, kind) if stored and frame.core.replaying else value

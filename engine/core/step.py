@@ -234,15 +234,12 @@ class Core:
             else:
                 effect.note_cancelled()
 
-    def decide(
-        self, label: str, choose: Callable[[], Any], *, rare: bool = False, quotes: bool = False
-    ) -> Any:
+    def decide(self, label: str, choose: Callable[[], Any], *, rare: bool = False) -> Any:
         """What `choose()` gives, as a JSON value. A replay reads it from the journal instead.
 
-        A `rare` decision is recorded only when it is not None. One that `quotes` the step's
-        content is withheld with that.
+        A `rare` decision is recorded only when it is not None.
         """
-        return self.journal.decide(label, choose, rare, quotes) if self.journal else choose()
+        return self.journal.decide(label, choose, rare) if self.journal else choose()
 
     # Calls in doubt. A replay changes none: they are read from the records before it begins.
 

@@ -9,7 +9,9 @@ earlier prompt, or one that its approver corrected."""
 
 APPROVAL = "requires_approval of "
 FILTER = "the input_filter of "
+NODE_INPUT = "input of "
 NODE_PROMPT = "prompt of "
+OUTPUT = "output"
 PREPARE = "prepare "
 QUESTION = "the question of "
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,7 +20,6 @@ from haltwise.engine.effects import (
     Suspended,
 )
 from haltwise.engine.interrupts import Answer, Approve, Decision, Interrupt, Reject
-from haltwise.engine.journal import labels
 from haltwise.engine.journal.codec import (
     Json,
     dump_error,
@@ -100,38 +98,6 @@ def without_text(outcome: Json, effect: Effect) -> Json:
     if "raised" in outcome and isinstance(effect, CallModel):  # A provider may quote the request.
         return {"raised": {**outcome["raised"], "message": ""}}
     return {"value": None} if outcome.keys() & {"value", "item", "items"} else outcome
-
-
-def withhold(record: Json) -> None:
-    """Take out of a record the content that a guardrail has not passed."""
-    for name in ("reply", "reasoning", "value", "typed", "item", "items", "answer", "prompt"):
-        if name in record:
-            del record[name]
-            record["withheld"] = True
-    record.pop("lossy", None)
-    for note in record.get("calls", ()):
-        if note.pop("output", None):
-            note["status"] = "withheld"
-    if "rejected" in record:
-        record.update(rejected="", withheld=True)
-    if record.get("raised", {}).get("type") == "ToolRetry":
-        record.update(raised={**record["raised"], "message": ""}, withheld=True)
-
-
-def withhold_prompt(start: Json, unstored: Iterable[Json]) -> None:
-    """A prompt is to be withheld. Note its shape, and take out the copies that nodes have made."""
-    if "prompt" in start and (shape := _shape(load_value(start["prompt"], Any))) != "":
-        start["shape"] = shape
-    for record in unstored:
-        record.pop("given", None)
-        for label in record.get("decided", ()):
-            if label.startswith(labels.QUESTION):
-                record["decided"][label] = ""
-
-
-def _shape(value: Any) -> Any:
-    """Its lists, with "" for all else, so that a replay gives each `Map` as many items."""
-    return [*map(_shape, value)] if isinstance(value, list) else ""
 
 
 def read_outcome(data: Json) -> StoredOutcome:

@@ -15,7 +15,7 @@ from typing import Any
 from haltwise.budgets.ledger import Charge
 from haltwise.engine.effects import Ask, CallModel, Effect, Outcome, Raised, RunCode
 from haltwise.engine.journal.codec import Json, Unstorable, dump_value
-from haltwise.engine.journal.outcomes import dump_outcome, withhold, withhold_prompt, without_text
+from haltwise.engine.journal.outcomes import dump_outcome, without_text
 from haltwise.engine.journal.records import (
     FORMAT,
     SCREENING,
@@ -24,6 +24,7 @@ from haltwise.engine.journal.records import (
     dump_charge,
     encode,
 )
+from haltwise.engine.journal.withholding import withhold, withhold_quotes
 from haltwise.states.errors import CallbackError, CheckpointError
 from haltwise.states.outline import guardrails_in
 from haltwise.states.table import Edge
@@ -37,18 +38,11 @@ class _Draft:
     """A step's record while it may still lose its content.
 
     Attributes:
-        quoting: The keys of its decisions that quote that content.
         blind: It is being replayed from a record that has lost it.
     """
 
     def __init__(self, record: Json) -> None:
         self.record, self.blind = record, "withheld" in record
-        self.quoting: list[str] = []
-
-    def withhold(self) -> None:
-        withhold(self.record)
-        for key in self.quoting:
-            self.record["decided"].pop(key, None)
 
 
 class Hold:
@@ -225,7 +219,7 @@ class Journal:
     def moved(self, path: tuple[str, ...], table: str, edge: Edge) -> None:
         self._moves.append((path, table, edge.source, edge.event, edge.to, edge.guard, edge.number))
 
-    def decide(self, label: str, choose: Callable[[], Any], rare: bool, quotes: bool) -> Any:
+    def decide(self, label: str, choose: Callable[[], Any], rare: bool) -> Any:
         if rare and self.expected and label not in self._expected_labels:
             return None
         count = self._asked[label] = self._asked.get(label, 0) + 1
@@ -243,8 +237,6 @@ class Journal:
             raise
         if value is not None or not rare:
             self._step.record.setdefault("decided", {})[key] = value
-            if quotes:
-                self._step.quoting.append(key)
         return value
 
     def recorded(self, label: str, value: Any) -> Any:
@@ -255,7 +247,7 @@ class Journal:
         elif value is None:
             self._asked[label] = self._asked.get(label, 0) + 1
             return None
-        return self.decide(label, lambda: value, True, False)
+        return self.decide(label, lambda: value, True)
 
     def hold(self, *, only_prompt: bool = False) -> Hold | None:
         """Hold this step back, and whatever a gate that has just passed it on was holding."""
@@ -275,13 +267,14 @@ class Journal:
         if not blocked:
             self._released.append(hold)
         for draft in hold.drafts if blocked else ():
-            if draft is self._first:
-                withhold_prompt(draft.record, [*self.records[self.taken :], self._step.record])
             if unused or "calls" not in draft.record.get("reply", ()):
-                draft.withhold()
+                withhold(draft.record)
+            if draft.record.get("t") == "start":  # The nodes that wait behind it have the prompt.
+                for record in (*self.records[self.taken :], self._step.record):
+                    withhold_quotes(record)
 
     def withhold_step(self) -> None:
-        self._step.withhold()
+        withhold(self._step.record)
 
     def close(self) -> None:
         moves, self._moves = self._moves, []

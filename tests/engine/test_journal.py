@@ -17,12 +17,15 @@ from haltwise import (
     OpenAIChat,
     Parallel,
     Row,
+    Run,
     Runner,
     State,
     Swarm,
     Text,
     Verdict,
 )
+from haltwise.engine.content import digest_of
+from haltwise.engine.effects import Returned
 from haltwise.testing import ScriptedLLM, call
 from tests.engine.kit import agent, allows, always, chain, everything_in, node, stream_of, tool
 from tests.engine.stores import holding, lines_of, resume, thread, to_all
@@ -65,6 +68,9 @@ def blocked_cases():
     items = Map(echo(**front), max_items=3)
     fed = Parallel(x=node(), y=echo(**front))
     asked = Parallel(x=HumanInput(lambda value: f"Is {value} right?"), y=echo(**front))
+    read = Node(echo(**front), input=lambda ctx: ctx.messages[-1])
+    parsed = Node(echo(**front), input=lambda ctx: ctx.messages[-1].split(":")[1])
+    words = Node(items, input=lambda ctx: ctx.messages[-1].split())
     return {
         "a prompt": (echo(**front), SECRET),
         "a prompt, and the reply that overlapped": (echo(**early), SECRET),
@@ -85,6 +91,10 @@ def blocked_cases():
         "the same, once the graph has passed it": (chain(a=fed, options=checked), SECRET),
         "a prompt that a question quotes": (chain(a=asked), SECRET),
         "that question, once the graph has passed it": (chain(a=asked, options=checked), SECRET),
+        "content that an input= reads": (chain(a=read), [Text(SECRET), Text("Hi.")]),
+        "what an input= read, once the graph passed it": (chain(a=read, options=checked), SECRET),
+        "what an input= parsed": (chain(a=parsed), f"card:{SECRET}"),
+        "an item that an input= made": (chain(a=words), f"Hi. {SECRET}"),
         "a swarm's prompt": (Swarm("s", members=[echo()], **front), SECRET),
         "a reply": (agent(SECRET, **back), "Go."),
         "a reply whose guardrail crashes": (agent(SECRET, output_guardrails=[crashes]), "Go."),
@@ -117,11 +127,22 @@ async def test_blocked_text_never_reaches_the_store_and_the_thread_still_opens(g
     (target, prompt), saved = blocked_cases()[case], thread()
     result = await go(target, prompt, **saved)
     assert "Guardrail" in type(result.error).__name__
-    assert SECRET not in "".join(await lines_of(saved))
+    stored = "".join(await lines_of(saved))
+    assert SECRET not in stored and (prompt != SECRET or digest_of(SECRET) not in stored)
     again = await resume(target, **saved)
     assert (type(again.error), again.usage) == (type(result.error), result.usage)
     assert again.to_input_list() == result.to_input_list()
     assert "withheld" not in everything_in(again)
+
+
+@pytest.mark.virtual_time
+async def test_a_node_that_began_beside_a_late_block_keeps_the_digest_that_marks_its_repeat(go):
+    target, saved = blocked_cases()["a prompt that a function waits to get"][0], thread()
+    await go(target, "Go.", **saved)
+    run = Run.load(target, (await lines_of(saved))[0])  # A stored prompt holds nothing back.
+    began = {effect.name: effect for effect in run.effects()}
+    run.feed(began["screen"], Returned(Verdict.trip("No.")))
+    assert "x" in began and digest_of("Go.") in run.dump()
 
 
 @pytest.mark.parametrize("prompt", ["Go.", {"to": "Ada"}, [Text("Go."), Text("Now.")]])
