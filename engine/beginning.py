@@ -27,6 +27,7 @@ from haltwise.engine.journal.codec import Unstorable, dump_value
 from haltwise.engine.journal.records import (
     Begin,
     Shared,
+    StoredStep,
     interrupts_in,
     read,
     reading,
@@ -96,11 +97,12 @@ class Beginning(Reporting):
             run.earlier = thread.prompts[:-1]
             turns = limits.pop("max_turns")
             options = replace(options, max_turns=turns, budget=load_budget(limits), start_in=None)
-            kind = target.input_type
-            given = last.stand_in if last.is_withheld else replay.prompt_in(records[0], kind)
+            start = records[0]
+            assert isinstance(start, StoredStep)
+            given = replay.prompt_in(start, target.input_type)
             messages_in(target, given)
         run._take(core, target, given, options, carry)
-        if last.is_withheld:
+        if start.withheld:
             run._recall_prompt(last.sent[0])
         run.is_old = last.is_old
         with reading():

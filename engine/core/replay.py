@@ -164,9 +164,11 @@ def _charge(episode: Episode, record: Charged) -> None:
     request.settle_as(charge)
 
 
-def prompt_in(start: Record, kind: Any) -> Any:
-    """What a run began with."""
-    assert isinstance(start, StoredStep) and isinstance(start.outcome, StoredValue)
+def prompt_in(start: StoredStep, kind: Any) -> Any:
+    """What a run began with, or only its shape if a guardrail has kept that out."""
+    if start.withheld:
+        return start.shape
+    assert isinstance(start.outcome, StoredValue)
     try:
         return start.outcome.load(kind)
     except ValidationError as error:

@@ -119,6 +119,7 @@ class StoredStep:
         outcome: For a start, its prompt. For a stop, the error if there is one.
         asked: The interrupt that it answers.
         withheld: A guardrail kept its content out.
+        shape: For a start that is withheld: what a replay takes for its prompt.
         unchecked: It has text that a guardrail covers and had not seen.
         private: It starts a run that may be another user's.
         up: For a stop: how many frames above `id` it is for.
@@ -141,6 +142,7 @@ class StoredStep:
     doubts: Sequence[Doubt] = ()
     settled: Sequence[str] = ()
     withheld: bool = False
+    shape: Any = ""
     unchecked: bool = False
     private: bool = False
     up: int = 0
@@ -244,7 +246,9 @@ _READERS: Mapping[str, Callable[[Json, Shared], Record]] = {
 }
 
 _RARE_FIELDS: Mapping[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("asked", "settled", "up", "hard", "spent", "calls", "ids"), lambda same: same),
+    **dict.fromkeys(
+        ("asked", "settled", "up", "hard", "spent", "calls", "ids", "shape"), lambda same: same
+    ),
     **dict.fromkeys(("withheld", "unchecked", "private"), lambda _: True),
     "doubts": lambda every: [*map(Doubt.load, every)],
     "denied": lambda every: [ToolDeniedEvent(tuple(path), *rest) for path, *rest in every],

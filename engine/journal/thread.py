@@ -119,16 +119,6 @@ class StoredPrompt(Standing):
         stored = self.records[0].get("prompt")
         return load_value(stored, Any) if stored else None
 
-    @property
-    def is_withheld(self) -> bool:
-        """Whether a guardrail has kept its input out of its first record."""
-        return "withheld" in self.records[0]
-
-    @property
-    def stand_in(self) -> Any:
-        """What a replay takes for an input that was withheld."""
-        return self.records[0].get("shape", "")
-
     def replies(self) -> Iterator[StoredReply]:
         items = 0
         for number, record in enumerate(() if self.is_blocked else self.records):

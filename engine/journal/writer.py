@@ -269,7 +269,9 @@ class Journal:
         for draft in hold.drafts if blocked else ():
             if unused or "calls" not in draft.record.get("reply", ()):
                 withhold(draft.record)
-            if draft.record.get("t") == "start":  # The nodes that wait behind it have the prompt.
+        for first in (draft.record for draft in hold.drafts if draft.record.get("t") == "start"):
+            # The nodes that waited behind it have the prompt, and their records are now free too.
+            if "withheld" in first and id(first) not in self._held:
                 for record in (*self.records[self.taken :], self._step.record):
                     withhold_quotes(record)
 
